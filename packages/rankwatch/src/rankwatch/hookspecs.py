@@ -1,0 +1,106 @@
+"""Every hook. Plugins of the `rankwatch` entry-point group load in ranks, those of `rankwatch.tools` outside."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import click
+
+    from rankwatch.record import Recorder
+    from rankwatch.snapshot import Snapshot
+    from rankwatch.task import CommTask, GroupInfo
+    from rankwatch.verdict import Verdict
+
+API_VERSION = 1
+"""A plugin module says which version it was written for: `RANKWATCH_API = 1`."""
+
+hookspec = pluggy.HookspecMarker("rankwatch")
+hookimpl = pluggy.HookimplMarker("rankwatch")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A framework, and the module of it whose import starts the recording."""
+
+    framework: str
+    module: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """A file for the run folder."""
+
+    name: str
+    text: str
+
+
+# In a rank
+
+
+@hookspec
+def rankwatch_adapter() -> Adapter | None:
+    """Name the framework that this plugin records, without importing it. Called as Python starts."""
+
+
+@hookspec
+def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
+    """Start reporting the framework's calls to `recorder`. Called on the thread that imports its module."""
+
+
+@hookspec
+def rankwatch_uninstrument(framework: str) -> None:
+    """Undo `rankwatch_instrument`. Called when that hook raised part of the way through."""
+
+
+@hookspec
+def rankwatch_is_comm_error(error: BaseException) -> bool | None:
+    """Say whether an exception reports a lost peer or a timeout, which makes its rank a likely victim."""
+
+
+@hookspec
+def rankwatch_task_issued(task: CommTask) -> None:
+    """Observe a call before the framework runs it. Called on the calling thread: be quick."""
+
+
+@hookspec
+def rankwatch_task_finished(task: CommTask) -> None:
+    """Observe that a task is no longer open, once. Called on any thread."""
+
+
+@hookspec
+def rankwatch_group_created(group: GroupInfo) -> None:
+    """Observe a new group that this rank is a member of. Called on the creating thread."""
+
+
+@hookspec
+def rankwatch_group_destroyed(group: GroupInfo) -> None:
+    """Observe the end of a group that this rank is a member of. Called on the destroying thread."""
+
+
+# Outside the ranks
+
+
+@hookspec
+def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
+    """Return a fault, or None. A pure function, called several times a second on the watcher's thread."""
+
+
+@hookspec
+def rankwatch_report(verdict: Verdict) -> Report | None:
+    """Render a verdict as a file of the run folder."""
+
+
+@hookspec
+def rankwatch_verdict(verdict: Verdict, folder: Path) -> None:
+    """Act on a verdict. Called on the watcher's thread when it changes, and once more when it is final."""
+
+
+@hookspec
+def rankwatch_command() -> click.Command | None:
+    """Add a subcommand to `rankwatch`."""

@@ -1,0 +1,1 @@
+"""The stored format of a rank's calls. docs/formats.md describes it."""

@@ -1,0 +1,156 @@
+"""Where each byte of a journal lies. The writer and the reader take their offsets from here alone."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rankwatch.stack import Raised, Stack
+from rankwatch.task import Call, CommTask, GroupInfo, State
+
+FORMAT = 1
+MAGIC = b"RANKWTCH"
+
+SLOTS = 4096
+CHANNELS = 8192
+SPLITS_SIZE = 256 * 1024
+NOTES_LIMIT = 64 * 1024 * 1024
+
+STATES = (State.ISSUED, State.STARTED, State.FINISHED, State.FAILED, State.ABORTED, State.UNOBSERVED)
+BLOCKED, TIMED, BATCHED, MAIN_THREAD = 1, 2, 4, 8
+GAVE_UP, OVERFLOWED = 1, 2
+
+
+class Block:
+    """A record that ends in its CRC-32, so that a torn or damaged one is rejected on any processor."""
+
+    def __init__(self, fields: str) -> None:
+        self._struct = struct.Struct("<" + fields)
+        self.size = self._struct.size + 4
+
+    def pack(self, *values: object) -> bytes:
+        body = self._struct.pack(*values)
+        return body + zlib.crc32(body).to_bytes(4, "little")
+
+    def unpack(self, data: bytes) -> tuple[Any, ...] | None:
+        if len(data) != self.size or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
+            return None
+        return self._struct.unpack_from(data)
+
+
+IDENTITY = Block("8sI")  # magic, format
+PROGRESS = Block("QQQII")  # revision, tasks issued, bytes of notes, channels in use, flags
+PULSE = Block("dQi")  # time of the last poll, revision at which threads were counted, free threads
+HEAD = Block("I12siiqQI")  # group, backend, source, destination, tag, seq, digest
+SLOT = Block("QQIIIH24s12s16s12sqiiqQIIdBBIddQQQ")  # see Record.pack
+
+PROGRESS_AT = 64
+PULSE_AT = 128
+HEADS_AT = 192
+SLOTS_AT = HEADS_AT + CHANNELS * HEAD.size
+SPLITS_AT = SLOTS_AT + SLOTS * SLOT.size
+RING_SIZE = SPLITS_AT + SPLITS_SIZE
+
+CallSite = tuple[Stack, Raised | None]
+NO_SITE: CallSite = ((), None)
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """A task while its rank still changes it."""
+
+    world: int
+    group: int
+    backend: str
+    call: Call
+    site: int
+    issued_at: float
+    thread: int
+    flags: int
+    stream: int = 0
+    index: int = 0
+    slot: int = -1
+    seq: int = 0
+    digest: int = 0
+    previous_digest: int = 0
+    splits: tuple[int, int, int] = (0, 0, 0)
+    """Offset, length and checksum of its splits."""
+    state: State = State.ISSUED
+    awaited_at: float = 0.0
+    changed_at: float = 0.0
+    fence_stream: int = 0
+    fence_index: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.state is State.ISSUED or self.state is State.STARTED
+
+    def pack(self) -> bytes:
+        call = self.call
+        return SLOT.pack(
+            self.index, self.seq, self.digest, self.group, self.site, self.world,
+            call.op.encode(), self.backend.encode(), call.dtype.encode(), call.reduce_op.encode(),
+            call.count, call.root, call.peer, call.tag, *self.splits, self.issued_at,
+            STATES.index(self.state), self.flags, self.thread, self.awaited_at, self.changed_at,
+            self.stream, self.fence_stream, self.fence_index,
+        )  # fmt: skip
+
+
+def name(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="replace")
+
+
+def pack_splits(call: Call) -> bytes:
+    def short(splits: tuple[int, ...]) -> tuple[int, ...]:
+        return splits[:1] if len(set(splits)) == 1 else splits
+
+    send, recv = short(call.send_splits), short(call.recv_splits)
+    return struct.pack(f"<{1 + len(send) + len(recv)}q", len(send), *send, *recv)
+
+
+@dataclass
+class Tables:
+    """What slots refer to by number."""
+
+    ranks: list[int]
+    groups: dict[int, GroupInfo]
+    sites: dict[int, CallSite]
+
+    def task(self, fields: tuple[Any, ...], splits_area: bytes | memoryview) -> CommTask:
+        (
+            index, seq, digest, group, site, world, op, backend, dtype, reduce_op, count, root, peer, tag,
+            splits_at, splits_size, splits_crc, issued_at, state, flags, thread, awaited_at, changed_at,
+            stream, fence_stream, fence_index,
+        ) = fields  # fmt: skip
+        send: tuple[int, ...] = ()
+        recv: tuple[int, ...] = ()
+        packed = splits_area[splits_at : splits_at + splits_size]
+        if splits_size and zlib.crc32(packed) == splits_crc:  # or else later calls have overwritten them
+            numbers = struct.unpack(f"<{splits_size // 8}q", packed)
+            send, recv = numbers[1 : 1 + numbers[0]], numbers[1 + numbers[0] :]
+        stack, handling = self.sites.get(site, NO_SITE)
+        return CommTask(
+            rank=self.ranks[world], op=name(op), group=self.groups[group] if group else None, seq=seq,
+            state=STATES[state], backend=name(backend), dtype=name(dtype), count=count, reduce_op=name(reduce_op),
+            root=root, peer=peer, tag=tag, send_splits=send, recv_splits=recv, world=world, index=index,
+            digest=digest, stack=stack, handling=handling, main_thread=bool(flags & MAIN_THREAD), thread=thread,
+            issued_at=issued_at, awaited_at=awaited_at or None, changed_at=changed_at,
+            blocked=bool(flags & BLOCKED), timed=bool(flags & TIMED), stream=stream, batched=bool(flags & BATCHED),
+            fence_stream=fence_stream, fence_index=fence_index,
+        )  # fmt: skip
+
+
+def pack_note(note: Mapping[str, object]) -> bytes:
+    body = json.dumps(note, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(body), body)
+
+
+def unpack_note(line: bytes) -> Any:
+    checksum, _, body = line.rstrip(b"\r").partition(b" ")
+    if int(checksum, 16) != zlib.crc32(body):
+        raise ValueError("wrong checksum")
+    return json.loads(body)

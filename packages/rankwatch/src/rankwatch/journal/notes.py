@@ -1,0 +1,177 @@
+"""The side file of a journal: what is written once, as lines that are only ever appended."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from rankwatch.journal import layout
+from rankwatch.stack import Frame, Raised, Stack
+from rankwatch.task import GroupInfo
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    pid: int
+    parent: int = 0
+    host: str = ""
+    boot: str = ""
+    pid_namespace: str = ""
+    start_ticks: int = 0
+    started_at: float = 0.0
+    program: str = ""
+    """A digest of what it runs, the same for sibling ranks."""
+    launch: str = ""
+    """A digest of its launcher's attempt."""
+    rank: int | None = None
+    """The rank and world size that its launcher gave it, before it joins anything."""
+    size: int | None = None
+    restarts_left: bool = False
+
+
+@dataclass(frozen=True)
+class Join:
+    """A process's entry into a world."""
+
+    rendezvous: str
+    rank: int
+    size: int
+    at: float
+    monitor_thread: int = 0
+    left_at: float | None = None
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A process's own word on its end."""
+
+    at: float
+    issued: int
+    code: int | None = None
+    stack: Stack = ()
+    raised: Raised | None = None
+
+
+class NotesWriter:
+    def __init__(self, path: str, process: ProcessInfo) -> None:
+        self.size = 0
+        self.tables = layout.Tables([], {}, {})
+        self._frames: dict[Frame, int] = {}
+        # Opened for each note: a job may close descriptors that it does not know, and reuse their numbers.
+        self._path = path
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        self._append("process", format=layout.FORMAT, **asdict(process))
+
+    def join(self, join: Join) -> int:
+        self._append("join", world=len(self.tables.ranks), **asdict(join))
+        self.tables.ranks.append(join.rank)
+        return len(self.tables.ranks) - 1
+
+    def leave(self, world: int, at: float, failed: bool) -> None:
+        self._append("leave", world=world, at=at, failed=failed)
+
+    def group(self, world: int, group: GroupInfo) -> int:
+        number = len(self.tables.groups) + 1
+        fields = {**vars(group), "stack": self._stack(group.stack)}
+        fields.pop("key", None)
+        self._append("group", id=number, world=world, **fields)
+        self.tables.groups[number] = group
+        return number
+
+    def close(self, groups: list[int], at: float, issued: int) -> None:
+        self._append("close", groups=groups, at=at, issued=issued)
+
+    def uncounted(self, group: int) -> None:
+        self._append("uncounted", group=group)
+
+    def site(self, stack: Stack, handling: Raised | None) -> int:
+        number = len(self.tables.sites) + 1
+        self._append("site", id=number, stack=self._stack(stack), handling=self._raised(handling))
+        self.tables.sites[number] = (stack, handling)
+        return number
+
+    def exit(self, word: Exit) -> None:
+        self._append("exit", **{**vars(word), "stack": self._stack(word.stack), "raised": self._raised(word.raised)})
+
+    def _raised(self, raised: Raised | None) -> dict[str, object] | None:
+        return {**vars(raised), "stack": self._stack(raised.stack)} if raised else None
+
+    def _stack(self, stack: Stack) -> list[int]:
+        if new := [frame for frame in dict.fromkeys(stack) if frame not in self._frames]:
+            first = len(self._frames)
+            self._append("frames", first=first, frames=[(frame.file, frame.line, frame.function) for frame in new])
+            self._frames.update((frame, number) for number, frame in enumerate(new, first))
+        return [self._frames[frame] for frame in stack]
+
+    def _append(self, kind: str, **fields: object) -> None:
+        line = layout.pack_note({"kind": kind, **fields})
+        if self.size + len(line) > layout.NOTES_LIMIT:
+            raise OSError(f"the journal's notes have reached {layout.NOTES_LIMIT >> 20} MB")
+        with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+            file.write(line)
+        self.size += len(line)
+
+
+@dataclass
+class Notes:
+    """The notes read so far."""
+
+    process: ProcessInfo | None = None
+    joins: dict[int, Join] = field(default_factory=dict)
+    tables: layout.Tables = field(default_factory=lambda: layout.Tables([], {}, {}))
+    group_worlds: dict[int, int] = field(default_factory=dict)
+    closed: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """For each group, when it was destroyed and how many tasks had been issued by then."""
+    uncounted: set[int] = field(default_factory=set)
+    exit: Exit | None = None
+    damage: str = ""
+    data: bytes = b""
+    _frames: dict[int, Frame] = field(default_factory=dict)
+
+    def extend(self, appended: bytes) -> None:
+        """Take the whole lines of what was appended; the writer may be in the middle of the last."""
+        whole = appended[: appended.rfind(b"\n") + 1]
+        self.data += whole
+        for line in whole.splitlines():
+            try:
+                self._take(layout.unpack_note(line))
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                self.damage = self.damage or "has damaged lines"
+
+    def _take(self, note: dict[str, Any]) -> None:
+        kind = note.pop("kind")
+        if kind == "process":
+            if (found := note.pop("format")) != layout.FORMAT:
+                self.damage = f"has format {found}, and this rankwatch reads {layout.FORMAT}; upgrade it"
+            else:
+                self.process = ProcessInfo(**note)
+        elif kind == "frames":
+            self._frames.update((number, Frame(*frame)) for number, frame in enumerate(note["frames"], note["first"]))
+        elif kind == "join":
+            world = note.pop("world")
+            self.joins[world] = Join(**note)
+            self.tables.ranks += [note["rank"]] * (world + 1 - len(self.tables.ranks))
+        elif kind == "leave":
+            self.joins[note["world"]] = replace(self.joins[note["world"]], left_at=note["at"], failed=note["failed"])
+        elif kind == "group":
+            number, world = note.pop("id"), note.pop("world")
+            note.update(members=tuple(note["members"]), stack=self._stack(note["stack"]))
+            self.tables.groups[number] = GroupInfo(**note)
+            self.group_worlds[number] = world
+        elif kind == "close":
+            self.closed.update(dict.fromkeys(note["groups"], (note["at"], note["issued"])))
+        elif kind == "uncounted":
+            self.uncounted.add(note["group"])
+        elif kind == "site":
+            self.tables.sites[note["id"]] = (self._stack(note["stack"]), self._raised(note["handling"]))
+        elif kind == "exit":
+            note.update(stack=self._stack(note["stack"]), raised=self._raised(note["raised"]))
+            self.exit = Exit(**note)
+
+    def _stack(self, numbers: list[int]) -> Stack:
+        return tuple(self._frames[number] for number in numbers if number in self._frames)
+
+    def _raised(self, fields: dict[str, Any] | None) -> Raised | None:
+        return Raised(**{**fields, "stack": self._stack(fields["stack"])}) if fields else None

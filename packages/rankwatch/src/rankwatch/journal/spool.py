@@ -1,0 +1,74 @@
+"""The local folder in which a job's processes leave their journals for the watcher."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import zlib
+
+from rankwatch.text import printable
+
+VARIABLE = "RANKWATCH_SPOOL"
+BOOT_VARIABLE = "RANKWATCH_BOOT"
+
+LOCK = "watcher.lock"
+"""Held by the watcher for as long as it lives."""
+NOTES = ".notes"
+RING = ".ring"
+DUMP = ".dump"
+"""What faulthandler writes: a crash, or the stacks that the watcher asked for."""
+ASK = ".ask"
+"""Made by the watcher to ask a rank for its stacks."""
+FATE = ".fate"
+"""Named after a pid. Its parent appends the signals that it sends and the status that it collects."""
+WARNING = ".warning"
+LACKS = ".lacks"
+"""Left by a Python that imports a framework and has no adapter for it."""
+
+
+def warn_once(spool: str, message: str) -> None:
+    """Print a warning, unless another process of the job has printed the same one."""
+    line = printable(message).encode()
+    try:
+        with open(os.path.join(spool, f"{zlib.crc32(line):08x}{WARNING}"), "xb") as marker:
+            marker.write(line)
+    except FileExistsError:
+        return
+    except OSError:
+        pass  # the disk may be what the warning is about
+    with contextlib.suppress(OSError):
+        os.write(2, b"rankwatch: warning: " + line + b"\n")
+
+
+def watcher_was_killed(spool: str) -> bool:
+    """A watcher that ends in good order takes its lock file away."""
+    try:
+        with open(os.path.join(spool, LOCK), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def place() -> tuple[str, str]:
+    """What two processes must share for their clocks, and then their pids, to mean the same."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return boot.read().strip(), os.readlink("/proc/self/ns/pid")
+
+
+def process_status(pid: int) -> tuple[str, int] | None:
+    """A process's state letter and its start in clock ticks, which tells it from a later one with that pid."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return fields[0].decode(), int(fields[19])
+
+
+def signal_mask(pid: int, field: str) -> set[int]:
+    """The signals in a mask of /proc/PID/status, such as SigCgt."""
+    with open(f"/proc/{pid}/status", errors="replace") as status:
+        mask = next(int(line.split()[1], 16) for line in status if line.startswith(f"{field}:"))
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}

@@ -1,0 +1,102 @@
+"""Loading plugins, and keeping one's failure from the others and from the job."""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any
+
+import pluggy
+
+from rankwatch import hookspecs
+
+IN_RANKS = "rankwatch"
+TOOLS = "rankwatch.tools"
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    name: str
+    group: str
+    distribution: str = ""
+    version: str = ""
+    hooks: tuple[str, ...] = ()
+    error: str = ""
+
+
+def raised_by_signal_handler(error: BaseException) -> bool:
+    """A handler runs between any two lines, ours included. What it raises is the job's, and must reach the job."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+class Plugins:
+    """The plugins of one entry-point group. One that raises is named once and switched off."""
+
+    def __init__(self, group: str, warn: Callable[[str], None]) -> None:
+        self.found: dict[str, PluginInfo] = {}
+        self._group = group
+        self._warn = warn
+        self._pluggy = pluggy.PluginManager("rankwatch")
+        self._pluggy.add_hookspecs(hookspecs)
+
+    def load(self) -> Plugins:
+        for entry in sorted(metadata.entry_points(group=self._group), key=lambda entry: entry.name):
+            origin = (entry.dist.name, entry.dist.version) if entry.dist else ()
+            name = entry.name if entry.name not in self.found else f"{entry.name} ({entry.value})"
+            self._add(PluginInfo(name, self._group, *origin), entry.load)
+        return self
+
+    def register(self, plugin: object, name: str) -> None:
+        self._add(PluginInfo(name, self._group), lambda: plugin)
+
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self._pluggy.hook, hook).get_hookimpls())
+
+    def call(
+        self, hook: str, *, expect: type = object, on_error: Callable[[], None] | None = None, **arguments: object
+    ) -> list[Any]:
+        """Return the results that are not None, in pluggy's order."""
+        results = []
+        for impl in reversed(getattr(self._pluggy.hook, hook).get_hookimpls()):
+            try:
+                result = impl.function(*(arguments[name] for name in impl.argnames))
+                if result is not None and not isinstance(result, expect):
+                    raise TypeError(f"it returned {type(result).__name__}, not {expect.__name__}")
+            except (Exception, SystemExit) as error:
+                if raised_by_signal_handler(error):
+                    raise
+                if on_error:
+                    on_error()
+                self._switch_off(impl.plugin_name, f"raised in {hook}", error)
+            else:
+                if result is not None:
+                    results.append(result)
+        return results
+
+    def _add(self, info: PluginInfo, load: Callable[[], object]) -> None:
+        self.found[info.name] = info
+        try:
+            plugin = load()
+            declared = getattr(plugin, "RANKWATCH_API", None)
+            if declared not in range(1, hookspecs.API_VERSION + 1):
+                raise ValueError(f"its RANKWATCH_API is {declared!r}; this rankwatch offers {hookspecs.API_VERSION}")
+            self._pluggy.register(plugin, info.name)
+            self._pluggy.check_pending()
+            hooks = self._pluggy.get_hookcallers(plugin) or []
+            if any(impl.wrapper or impl.hookwrapper for hook in hooks for impl in hook.get_hookimpls()):
+                raise ValueError("hook wrappers are not supported, as their failure could not be contained")
+            self.found[info.name] = replace(info, hooks=tuple(sorted(hook.name for hook in hooks)))
+        except (Exception, SystemExit) as error:
+            self._switch_off(info.name, "failed to load", error)
+
+    def _switch_off(self, name: str, what: str, error: BaseException) -> None:
+        if self.found[name].error:
+            return
+        self.found[name] = replace(self.found[name], error=f"{what}: {type(error).__name__}: {error}")
+        self._pluggy.set_blocked(name)
+        self._warn(f"plugin {name} is switched off; it {self.found[name].error}")

@@ -1,0 +1,106 @@
+"""A rank's own word on why it ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from rankwatch.journal.notes import Exit
+from rankwatch.record.patches import Patches
+from rankwatch.record.recorder import Recorder
+from rankwatch.record.sites import describe, stack_of
+
+
+class Exits:
+    """Every hook here passes the call on whatever happens, and works even after the recorder has given up."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.forget()
+
+    def forget(self) -> None:
+        self._intent: Exit | None = None
+        self._noted = False
+
+    def install(self, patches: Patches) -> None:
+        def before(observe: Callable[..., None]) -> Callable[[Any], Any]:
+            def make(original: Callable[..., Any]) -> Callable[..., Any]:
+                def wrapper(*args: Any, **kwargs: Any) -> Any:
+                    with contextlib.suppress(Exception):
+                        if self._recorder.files:
+                            observe(sys._getframe().f_back, *args, **kwargs)
+                    return original(*args, **kwargs)
+
+                return wrapper
+
+            return make
+
+        patches.wrap(sys, "excepthook", before(lambda _caller, _type, error, _traceback: self._uncaught(error)))
+        patches.wrap(sys, "exit", before(self._exit_called))
+        patches.wrap(os, "_exit", before(self._hard_exit))
+        patches.wrap(traceback, "print_exc", before(self._printed))
+        atexit.register(self._at_exit)
+
+    def _uncaught(self, error: BaseException) -> None:
+        if not sys.flags.inspect and not hasattr(sys, "ps1"):
+            raised = describe(error, self._recorder.is_comm_error)
+            self._intent = Exit(time.monotonic(), self._recorder.issued, 1, raised.stack, raised)
+            # Libraries also call sys.excepthook just to print. The interpreter sets last_value before it does.
+            if getattr(sys, "last_value", None) is error:
+                self._note(self._intent)
+            else:
+                self._intent = replace(self._intent, code=None)
+
+    def _printed(self, caller: FrameType | None, *_args: object, **_kwargs: object) -> None:
+        """multiprocessing catches what a process's target raises, and prints it without sys.excepthook."""
+        if caller and caller.f_code.co_name == "_bootstrap" and "multiprocessing" in caller.f_code.co_filename:
+            self._exit_called(None, 1)
+
+    def _exit_called(self, caller: FrameType | None, status: object = None) -> None:
+        """Only an intention: SystemExit can be caught."""
+        if threading.get_ident() != threading.main_thread().ident:
+            return
+        self._intend(caller, status)
+
+    def _intend(self, caller: FrameType | None, status: object) -> None:
+        code = status & 0xFF if isinstance(status, int) else int(status is not None)
+        error = sys.exc_info()[1]
+        raised = describe(error, self._recorder.is_comm_error) if error and not isinstance(error, SystemExit) else None
+        stack = stack_of(caller)
+        earlier = self._current_intent()
+        if earlier and not raised and (earlier.code == code or not any(frame.is_user for frame in stack)):
+            self._intent = replace(earlier, code=code)  # a wrapper passes on the exit that it caught
+        else:
+            self._intent = Exit(time.monotonic(), self._recorder.issued, code, raised.stack if raised else stack, raised)
+
+    def _hard_exit(self, caller: FrameType | None, status: int) -> None:
+        self._intend(caller, status)
+        self._note(self._intent)
+
+    def _at_exit(self) -> None:
+        with contextlib.suppress(Exception):
+            self._recorder.monitor.stop()
+            if self._recorder.files:
+                intent = self._current_intent()
+                error = getattr(sys, "last_value", None)
+                if (intent is None or intent.code is None) and error is not None:
+                    self._uncaught(error)  # the job replaced sys.excepthook with one that does not pass it on
+                self._note(intent if intent and intent.code is not None else Exit(time.monotonic(), 0))
+
+    def _current_intent(self) -> Exit | None:
+        """An exit after which the rank went on communicating was caught."""
+        return self._intent if self._intent and self._intent.issued >= self._recorder.last_call else None
+
+    def _note(self, word: Exit | None) -> None:
+        if word and self._recorder.files and not self._noted:
+            self._noted = True
+            self._recorder.files.notes.exit(replace(word, issued=self._recorder.issued))

@@ -1,0 +1,35 @@
+"""Replacing attributes so that they can be put back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+
+class Patches:
+    """patches.wrap(module, "barrier", lambda original: lambda *args: original(*args))"""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[object, str, object]] = []
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> Any:
+        """Replace an attribute that `owner` itself defines with `make(original)`, and return the replacement."""
+        original = getattr(owner, name)
+        stored = vars(owner)[name]  # not `original`: a pybind method loses its binding when read from the class
+        wrapper = make(original)
+        for attribute in ("__name__", "__doc__"):
+            with contextlib.suppress(AttributeError):
+                setattr(wrapper, attribute, getattr(original, attribute))
+        # Named after where it now lives, which is where pickle looks for it.
+        in_class = isinstance(owner, type)
+        wrapper.__module__ = owner.__module__ if in_class else owner.__name__
+        wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if in_class else name
+        wrapper.__wrapped__ = original
+        setattr(owner, name, wrapper)
+        self._originals.append((owner, name, stored))
+        return wrapper
+
+    def undo(self) -> None:
+        while self._originals:
+            setattr(*self._originals.pop())

@@ -1,0 +1,341 @@
+"""The recorder: what an adapter tells about each call, on its way to the journal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+from rankwatch.journal import layout, spool
+from rankwatch.journal.layout import Record
+from rankwatch.journal.notes import Join
+from rankwatch.journal.writer import RingWriter
+from rankwatch.plugins import Plugins, raised_by_signal_handler
+from rankwatch.record import threads
+from rankwatch.record.monitor import Monitor
+from rankwatch.record.process import ProcessFiles, digest
+from rankwatch.record.sites import Sites, stack_of
+from rankwatch.task import Call, GroupInfo, State
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Probe = Callable[[], State | None]
+"""Says, without blocking, how a task has ended, or None while it runs. Called on the monitor's thread."""
+
+
+@dataclass(frozen=True)
+class GroupHandle:
+    number: int
+    world: int
+    info: GroupInfo
+    rank: int
+    """This process's global rank."""
+
+
+class Recorder:
+    """One per process. An adapter wraps its own functions in `shield` and calls the rest from inside them.
+
+    record = recorder.begin(group, "gloo", Call("barrier"))
+    ...  # the framework's call
+    recorder.finish(record)
+    """
+
+    def __init__(self, folder: str, plugins: Plugins, clock: Callable[[], float] = time.monotonic) -> None:
+        self.enabled = True
+        self.each_tick: list[Callable[[], None]] = []
+        """An adapter's chores for the monitor's thread, run before the probes."""
+        self._folder = folder
+        self._plugins = plugins
+        self._clock = clock
+        self._observed = plugins.implements("rankwatch_task_issued") or plugins.implements("rankwatch_task_finished")
+        self._reset()
+
+    def _reset(self) -> None:
+        self.files: ProcessFiles | None = None
+        self.monitor = Monitor(self.shield(self.tick))
+        self.last_call = 0
+        """The index of the last call that was no teardown."""
+        self._lock = threading.RLock()  # reentrant: a signal handler may make a call in the middle of another
+        self._ring: RingWriter | None = None
+        self._world: int | None = None
+        self._groups: dict[int, GroupHandle] = {}
+        self._generations: Counter[str] = Counter()
+        self._probes: dict[Record, Probe] = {}
+        self._waiting: dict[Record, int] = {}
+        self._ticked_at_revision = 0
+
+    # Safety
+
+    def shield(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        """Make a function harmless: if it raises, recording stops with one warning and it returns None."""
+
+        @functools.wraps(function)
+        def shielded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            if not self.enabled:
+                return None
+            try:
+                return function(*args, **kwargs)
+            except BaseException as error:
+                theirs = not isinstance(error, Exception) or raised_by_signal_handler(error)
+                # Either way the journal may now miss a call, and must no longer be believed.
+                self.give_up(None if theirs else error)
+                if theirs:
+                    raise
+                return None
+
+        return shielded
+
+    def give_up(self, error: BaseException | None = None) -> None:
+        self.enabled = False
+        self._probes.clear()
+        if self._ring:
+            with self._lock:
+                self._ring.give_up()
+        if isinstance(error, OSError):
+            self.warn(f"cannot write a journal in {self._folder} ({error.strerror or error}); the job runs unwatched")
+        elif error is not None:
+            self.warn(f"recording stopped on {type(error).__name__}: {error}; the job runs on unwatched")
+
+    def warn(self, message: str) -> None:
+        spool.warn_once(self._folder, message)
+
+    def is_comm_error(self, error: BaseException) -> bool:
+        return any(self._plugins.call("rankwatch_is_comm_error", error=error))
+
+    # The process
+
+    @property
+    def issued(self) -> int:
+        return self._ring.issued if self._ring else 0
+
+    @property
+    def joined(self) -> bool:
+        return self._world is not None
+
+    def announce(self) -> ProcessFiles:
+        """Make this process known before it joins a world, so that one which never does has a name and a stack."""
+        if self.files is None:
+            self.files = ProcessFiles(self._folder)
+            self._sites = Sites(self.files.notes, self.is_comm_error)
+        return self.files
+
+    def forked(self) -> None:
+        """The child of a rank is a worker. The child of anything else may be about to become a rank."""
+        files, worker = self.files, self.joined
+        self._reset()
+        if files:
+            files.disown(keep_signal=worker)
+            if not worker:
+                self.announce()
+
+    # Worlds and groups
+
+    def join(self, rendezvous: object, rank: int, size: int) -> None:
+        """Enter a world. `rendezvous` is any value whose repr is the same on all of its ranks."""
+        files = self.announce()
+        with self._lock:
+            self._ring = self._ring or RingWriter(files.stem + spool.RING, files.notes)
+            self.monitor.start()
+            self._generations.clear()
+            join = Join(digest(rendezvous), rank, size, self._clock(), self.monitor.native_id)
+            self._world = files.notes.join(join)
+
+    def leave(self, *, failed: bool = False) -> None:
+        """Leave the world and close its groups. `failed` says that joining did not succeed."""
+        if self._world is not None:
+            if not failed:
+                self.close(*self._groups.values())
+            with self._lock:
+                self.announce().notes.leave(self._world, self._clock(), failed)
+                self._groups.clear()
+                self._world = None
+
+    def declare(
+        self, name: str, members: Iterable[int], *, ordinal: int | None = None, description: str = ""
+    ) -> GroupHandle:
+        """Note a group of the current world. Ranks that are no members declare ordered groups too."""
+        assert self._world is not None
+        members = tuple(members)
+        notes = self.announce().notes
+        with self._lock:
+            first = GroupInfo(name, members).key
+            info = GroupInfo(name, members, ordinal, self._generations[first], description, stack_of(sys._getframe()))
+            self._generations[first] += 1
+            handle = GroupHandle(notes.group(self._world, info), self._world, info, notes.tables.ranks[self._world])
+            self._groups[handle.number] = handle
+        if handle.rank in members:
+            self._plugins.call("rankwatch_group_created", group=info)
+        return handle
+
+    def close(self, *groups: GroupHandle) -> None:
+        """Promise that this rank makes no further call on these groups."""
+        assert self._ring
+        with self._lock:
+            closing = [group for group in groups if self._groups.pop(group.number, None)]
+            self.announce().notes.close([group.number for group in closing], self._clock(), self._ring.issued)
+            self._ring.publish()
+        for group in closing:
+            if group.rank in group.info.members:
+                self._plugins.call("rankwatch_group_destroyed", group=group.info)
+
+    def stop_counting(self, group: GroupHandle) -> None:
+        """Admit that a group carries calls which cannot be seen."""
+        assert self._ring
+        with self._lock:
+            self.announce().notes.uncounted(group.number)
+            self._ring.publish()
+
+    # Tasks
+
+    def begin(
+        self,
+        group: GroupHandle | None,
+        backend: str,
+        call: Call,
+        *,
+        numbered: bool = True,
+        stream: int = 0,
+        batched: bool = False,
+        timed: bool = False,
+        on_behalf_of: FrameType | None = None,
+    ) -> Record:
+        """Record a call before it is made. The thread counts as blocked in it until the next word on it."""
+        assert self._ring and self._world is not None
+        now, thread = self._clock(), threading.get_native_id()
+        flags = layout.BLOCKED | self._thread_flag(thread) | batched * layout.BATCHED | timed * layout.TIMED
+        with self._lock:
+            site = self._sites.here(on_behalf_of)
+            record = Record(self._world, group.number if group else 0, backend, call, site, now, thread, flags, stream)
+            record.awaited_at = record.changed_at = now
+            self._waiting[record] = threading.get_ident()
+            self._ring.add(record, numbered and group is not None)
+            if call.op != "destroy":
+                self.last_call = record.index
+        if self._observed:
+            self._plugins.call("rankwatch_task_issued", task=self._ring.task(record))
+        return record
+
+    def started(self, record: Record, probe: Probe | None, *, waits_seen: bool, fence: int = 0) -> None:
+        """The call has returned, and its task runs on.
+
+        Without a probe its completion is unobserved. Unless `waits_seen`, the rank is taken to wait for it from
+        now on. `fence` is the stream whose later work runs after it.
+        """
+        with self._lock:
+            if not record.is_open:
+                return
+            if probe:
+                self._probes[record] = probe
+            if waits_seen:
+                record.awaited_at = 0.0
+            self._fence(record, fence)
+            self._change(record, State.STARTED if probe else State.UNOBSERVED)
+        if not probe:
+            self._tell_finished(record)
+
+    def expect_unseen_wait(self, record: Record) -> None:
+        """The caller has taken a handle on the task, such as a future, whose waits cannot be seen."""
+        with self._lock:
+            if self._ring and not record.awaited_at:
+                record.awaited_at = self._clock()
+                self._ring.update(record)
+
+    def waiting(self, record: Record, *, timed: bool = False) -> None:
+        """This thread is about to wait for the task."""
+        with self._lock:
+            if self._ring and (record.is_open or record.state is State.UNOBSERVED):
+                record.thread = threading.get_native_id()
+                record.flags &= layout.BATCHED
+                record.flags |= layout.BLOCKED | self._thread_flag(record.thread) | timed * layout.TIMED
+                record.awaited_at = record.awaited_at or self._clock()
+                self._waiting[record] = threading.get_ident()
+                self._ring.update(record)
+
+    def waited(self, record: Record, *, fence: int = 0) -> None:
+        """The wait is over, and does not show that the task is."""
+        with self._lock:
+            if record in self._waiting:
+                self._fence(record, fence)
+                self._change(record, record.state)
+
+    def finish(self, record: Record, state: State = State.FINISHED) -> None:
+        with self._lock:
+            was_open = record.is_open
+            if was_open or record.state is State.UNOBSERVED:
+                self._probes.pop(record, None)
+                self._change(record, state)
+        if was_open:
+            self._tell_finished(record)
+
+    def fail(self, record: Record, error: BaseException) -> None:
+        """The call or a wait for it raised. A call that raises over its own arguments has sent nothing."""
+        assert self._ring
+        if self.is_comm_error(error):
+            self.finish(record, State.FAILED)
+        elif record.state is State.ISSUED and isinstance(error, Exception) and not raised_by_signal_handler(error):
+            with self._lock:
+                if not self._ring.retract(record):
+                    self.announce().notes.uncounted(record.group)
+            self.finish(record, State.ABORTED)
+        else:
+            self.finish(record, State.UNOBSERVED)
+
+    @contextlib.contextmanager
+    def blocking(self, begin: Callable[[], Record | None]) -> Iterator[None]:
+        """Bracket a call that has finished when it returns. `begin` runs shielded."""
+        record = self.shield(begin)()
+        try:
+            yield
+        except BaseException as error:
+            if record:
+                self.shield(self.fail)(record, error)
+            raise
+        if record:
+            self.shield(self.finish)(record)
+
+    def tick(self) -> None:
+        """Poll the open tasks; and, if nothing has moved since the last tick, count the threads that could."""
+        assert self._ring and self.files
+        for chore in self.each_tick:
+            chore()
+        for record, probe in self._probes.copy().items():
+            if state := probe():
+                self.finish(record, state)
+        with self._lock:
+            revision, waiting = self._ring.revision, set(self._waiting.values())
+        still = waiting and revision == self._ticked_at_revision
+        self._ring.pulse(self._clock(), revision, threads.free_threads(waiting) if still else -1)
+        self._ticked_at_revision = revision
+        self.files.answer()
+        if spool.watcher_was_killed(self._folder):
+            self.warn(f"the watcher is gone; the job runs on. If it hangs: rankwatch analyze {self._folder}")
+
+    def _thread_flag(self, thread: int) -> int:
+        return layout.MAIN_THREAD if thread == threading.main_thread().native_id else 0
+
+    def _fence(self, record: Record, stream: int) -> None:
+        if stream and not record.fence_stream:
+            record.fence_stream, record.fence_index = stream, self.issued + 1
+
+    def _change(self, record: Record, state: State) -> None:
+        if self._ring is None:
+            return  # a forked child that waits on its parent's task
+        if record.state is State.ISSUED:
+            self._ring.accept(record)
+        if state is not record.state:
+            record.state, record.changed_at = state, self._clock()
+        record.flags &= ~layout.BLOCKED
+        self._waiting.pop(record, None)
+        self._ring.update(record)
+
+    def _tell_finished(self, record: Record) -> None:
+        if self._observed and self._ring:
+            self._plugins.call("rankwatch_task_finished", task=self._ring.task(record))

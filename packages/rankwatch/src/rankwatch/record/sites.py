@@ -1,0 +1,70 @@
+"""Call sites: turning the live stack into a number, cheaply for a site that has been seen before."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+
+from rankwatch.journal.notes import NotesWriter
+from rankwatch.stack import Frame, Raised, Stack, without_ours
+
+MOST_SITES = 10_000
+_MOST_FRAMES = 200
+_MOST_MESSAGE = 2000
+
+
+def _stack(frames: Iterable[tuple[FrameType, int | None]]) -> Stack:
+    def path(file: str) -> str:
+        return file if file.startswith(("<", "/")) else os.path.abspath(file)
+
+    return without_ours(Frame(path(f.f_code.co_filename), line or 0, f.f_code.co_name) for f, line in frames)
+
+
+def stack_of(frame: FrameType | None) -> Stack:
+    return _stack(traceback.walk_stack(frame))[:_MOST_FRAMES][::-1] if frame else ()
+
+
+def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool]) -> Raised:
+    try:
+        message = str(error)[:_MOST_MESSAGE]
+    except Exception:
+        message = ""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and len(chain) < 10:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    stack = _stack(traceback.walk_tb(error.__traceback__))[-_MOST_FRAMES:]
+    return Raised(type(error).__name__, message, stack, any(map(is_comm_error, chain)))
+
+
+class Sites:
+    def __init__(self, notes: NotesWriter, is_comm_error: Callable[[BaseException], bool]) -> None:
+        self._notes = notes
+        self._is_comm_error = is_comm_error
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
+
+    def here(self, on_behalf_of: FrameType | None = None) -> int:
+        """The number of the caller's site, below `on_behalf_of` if that thread handed it the work. 0 is no site."""
+        here = sys._getframe(2)
+        key: list[object] = []
+        frame: FrameType | None
+        for frame in (here, on_behalf_of):
+            while frame is not None:
+                key += (id(frame.f_code), frame.f_lasti)
+                frame = frame.f_back
+        error = sys.exc_info()[1]
+        handling = None if error is None else describe(error, self._is_comm_error)
+        known = (*key, handling)
+        number = self._numbers.get(known)
+        if number is None:
+            if len(self._numbers) >= MOST_SITES:
+                return 0
+            number = self._numbers[known] = self._notes.site(stack_of(on_behalf_of) + stack_of(here), handling)
+            for top in filter(None, (here, on_behalf_of)):
+                self._codes.update((id(frame.f_code), frame.f_code) for frame, _ in traceback.walk_stack(top))
+        return number

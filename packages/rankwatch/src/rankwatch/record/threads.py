@@ -1,0 +1,48 @@
+"""Counting the threads that could still issue a call. While one could, a cycle of waits proves nothing."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from collections.abc import Collection
+from types import FrameType
+
+from rankwatch.record.sites import stack_of
+
+# Threads that libraries start for chores of their own. Any thread not known here counts as able to issue.
+_CHORES = re.compile(
+    r"/(tqdm|rich|tensorboard|tensorboardX|wandb|mlflow|sentry_sdk|huggingface_hub|logging)/"
+    r"|/multiprocessing/(queues|resource_sharer)\.py$"
+    r"|/concurrent/futures/process\.py$"
+    r"|/utils/data/_utils/pin_memory\.py$"
+    r"|/_inductor/compile_worker/"
+)
+
+
+def free_threads(waiting: Collection[int]) -> int:
+    """`waiting` holds the idents of the threads that are in a recorded wait."""
+    frames = sys._current_frames()
+    frames.pop(threading.get_ident())
+    return sum(ident not in waiting and could_issue(frame) for ident, frame in frames.items())
+
+
+def could_issue(frame: FrameType) -> bool:
+    if _joins_without_timeout(frame):
+        return False  # it moves only after another thread has, and that one is counted for itself
+    stack = [frame for frame in stack_of(frame) if frame.file != threading.__file__]
+    if not stack or any(frame.is_user for frame in stack):
+        return True
+    if stack[-1].function == "_worker" and stack[-1].file.endswith("/concurrent/futures/thread.py"):
+        return False  # an idle pool, which needs a free thread to give it work
+    return not _CHORES.search(stack[0].file)
+
+
+def _joins_without_timeout(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_filename == threading.__file__:
+        if frame.f_code.co_name == "_shutdown":
+            return True
+        if frame.f_code.co_name == "join":
+            return frame.f_locals.get("timeout") is None
+        frame = frame.f_back
+    return False

@@ -1,0 +1,76 @@
+"""Python stacks, and which of their frames are the user's own."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_GENERATED = re.compile(r"^<|/torchinductor[^/]*/|/\w\w/c[a-z2-7]{51}\.py$")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
+_FRAMEWORK = re.compile(r"/(site|dist)-packages/(torch|paddle)/")
+_OURS = re.compile(r"/(src|site-packages|dist-packages)/rankwatch(_torch)?/")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One line of a stack."""
+
+    file: str
+    line: int
+    function: str = ""
+
+    @property
+    def generated(self) -> bool:
+        """Whether a compiler wrote the file. Its name may differ between ranks."""
+        return _GENERATED.search(self.file) is not None
+
+    @property
+    def is_user(self) -> bool:
+        return not (self.generated or _INSTALLED.search(self.file) or _STANDARD.search(self.file))
+
+    def __str__(self) -> str:
+        where = f"{os.path.basename(self.file)}:{self.line}"
+        return f"{where} in {self.function}" if self.function else where
+
+
+Stack = tuple[Frame, ...]
+"""Outermost frame first, as in a traceback."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception. `from_comm` is set where a communication library reported a lost peer or a timeout."""
+
+    type: str
+    message: str = ""
+    stack: Stack = ()
+    from_comm: bool = False
+
+    def __str__(self) -> str:
+        first_line = self.message.strip().partition("\n")[0]
+        return f"{self.type}: {first_line}" if first_line else self.type
+
+
+def is_ours(file: str) -> bool:
+    return _OURS.search(file) is not None
+
+
+def without_ours(frames: Iterable[Frame]) -> Stack:
+    return tuple(frame for frame in frames if not is_ours(frame.file))
+
+
+def readable(stack: Stack) -> Stack:
+    """The frames worth reading: the user's, or else an installed trainer's, or else all."""
+    return (
+        tuple(frame for frame in stack if frame.is_user)
+        or tuple(frame for frame in stack if _INSTALLED.search(frame.file) and not _FRAMEWORK.search(frame.file))
+        or stack
+    )
+
+
+def innermost(stack: Stack) -> Frame | None:
+    """The one line to show for a stack."""
+    return readable(stack)[-1] if stack else None

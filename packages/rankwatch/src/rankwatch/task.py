@@ -1,0 +1,176 @@
+"""The comm task: one call on one rank."""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from rankwatch import ops
+from rankwatch.stack import Raised, Stack
+
+ANY = -1
+"""The peer of a receive from any source, and the root or peer of a call that has none."""
+
+
+class State(enum.Enum):
+    ISSUED = "issued"
+    """Inside the call. The backend may still refuse it."""
+    STARTED = "started"
+    """Accepted by the backend. On a GPU it may still be queued."""
+    FINISHED = "finished"
+    FAILED = "failed"
+    ABORTED = "aborted"
+    """Refused before anything was sent. It has no sequence number."""
+    UNOBSERVED = "unobserved"
+    """Accepted, and the framework shows no completion."""
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    """A group as one rank declared it. `members` are global ranks, in the group's order."""
+
+    name: str
+    members: tuple[int, ...]
+    ordinal: int | None = None
+    """Its place among the groups that every rank must create in the same order, if it is one of them."""
+    generation: int = 0
+    """How many earlier groups of this world had the same name and members."""
+    description: str = field(default="", compare=False)
+    stack: Stack = field(default=(), compare=False)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal on two ranks of a world when they mean the same group."""
+        return f"{self.name}/{self.generation}/{zlib.crc32(','.join(map(str, self.members)).encode()):08x}"
+
+
+class Channel(NamedTuple):
+    """A sequence of calls that pair by order: a group's collectives, or the messages from one rank to another."""
+
+    group: str
+    backend: str
+    source: int = ANY
+    destination: int = ANY
+    tag: int = 0
+
+
+@dataclass(slots=True)
+class Call:
+    """The arguments that an adapter reports. Ranks are global; counts and splits are in elements.
+
+    Call("broadcast", "float32", 1024, root=0)
+    """
+
+    op: str
+    dtype: str = ""
+    count: int = 0
+    reduce_op: str = ""
+    root: int = ANY
+    peer: int = ANY
+    tag: int = 0
+    send_splits: tuple[int, ...] = ()
+    recv_splits: tuple[int, ...] = ()
+
+
+def route(rank: int, op: str, peer: int, tag: int) -> tuple[int, int, int]:
+    """The source, destination and tag of a call's channel."""
+    if op == "send":
+        return rank, peer, tag
+    if op == "recv":
+        return peer, rank, tag
+    return ANY, ANY, 0
+
+
+@dataclass(frozen=True)
+class CommTask:
+    """One call on one rank, as it stood at one instant. Times are seconds on the host's monotonic clock.
+
+    CommTask(rank=0, op="all_reduce", group=GroupInfo("default", (0, 1)), seq=1, dtype="float32", count=8)
+    """
+
+    rank: int
+    op: str
+    group: GroupInfo | None = None
+    """None for an opaque call, whose members are not known."""
+    seq: int = 0
+    """Its place on its channel, from 1. A task with 0 is never compared with another rank's."""
+    state: State = State.FINISHED
+    backend: str = ""
+    dtype: str = ""
+    count: int = 0
+    reduce_op: str = ""
+    root: int = ANY
+    peer: int = ANY
+    tag: int = 0
+    send_splits: tuple[int, ...] = ()
+    """Elements for each member; a single number where all get the same; empty where not known."""
+    recv_splits: tuple[int, ...] = ()
+    world: int = 0
+    """How many worlds this process had joined before."""
+    index: int = 0
+    """Its place among all of this process's calls, from 1."""
+    digest: int = 0
+    """A checksum of the arguments that must agree, over its channel up to this task."""
+    stack: Stack = ()
+    handling: Raised | None = None
+    """The exception that was being handled when the call was made."""
+    main_thread: bool = True
+    thread: int = 0
+    """The thread that last issued it or waited for it."""
+    issued_at: float = 0.0
+    awaited_at: float | None = None
+    """Since when the rank has waited for it, or may have where its waits cannot be seen."""
+    changed_at: float = 0.0
+    blocked: bool = False
+    """A thread is inside the call, or inside a wait for it."""
+    timed: bool = False
+    """That wait has a timeout which the caller chose."""
+    stream: int = 0
+    """The device stream it was issued from; 0 for a call that runs on the host."""
+    batched: bool = False
+    fence_stream: int = 0
+    fence_index: int = 0
+    """Calls issued from `fence_stream` with this index or a higher one run only after this task."""
+
+    @cached_property
+    def channel(self) -> Channel | None:
+        if self.group is None or self.flow == "local":
+            return None
+        return Channel(self.group.key, self.backend, *route(self.rank, self.op, self.peer, self.tag))
+
+    @property
+    def flow(self) -> ops.Flow:
+        return ops.flow(self.op)
+
+    @property
+    def is_message(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def is_open(self) -> bool:
+        return self.state is State.ISSUED or self.state is State.STARTED
+
+    @property
+    def peers(self) -> tuple[int, ...]:
+        """The other ranks that take part."""
+        if self.channel is None or self.group is None:
+            return ()
+        if self.peer != ANY:
+            return (self.peer,)
+        return tuple(member for member in self.group.members if member != self.rank)
+
+    def elements_to(self, member: int) -> int | None:
+        return self._split(self.send_splits, member)
+
+    def elements_from(self, member: int) -> int | None:
+        return self._split(self.recv_splits, member)
+
+    def _split(self, splits: tuple[int, ...], member: int) -> int | None:
+        if len(splits) == 1:
+            return splits[0]
+        if self.group is None or len(splits) != len(self.group.members):
+            return None
+        return splits[self.group.members.index(member)]

@@ -1,0 +1,83 @@
+"""The answer: which rank, which line and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+FORMAT = 1
+
+CAUSES = ("died", "mismatch", "skipped", "deadlock", "stalled", "transport", "unknown", "none")
+"""The built-in causes. Of two faults that began together, the one named first wins."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line to read."""
+
+    rank: int
+    file: str
+    line: int
+    function: str = ""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    expected: int = 0
+    seen: int = 0
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class CallRow:
+    """Some ranks, what they did and where."""
+
+    ranks: tuple[int, ...]
+    call: str
+    where: str = ""
+
+
+@dataclass(frozen=True)
+class Detail:
+    """A titled block of evidence, such as a source excerpt or a stack."""
+
+    title: str
+    lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A rule fills what it knows; the watcher adds the fields from `coverage` on.
+
+    Verdict("stalled", "rank 2 has been in one data load for 90 s", culprits=(2,))
+    """
+
+    cause: str
+    summary: str
+    proven: bool = False
+    culprits: tuple[int, ...] = ()
+    sites: tuple[Site, ...] = ()
+    since: float | None = None
+    """When the fault began, on the snapshot's clock. The earliest fault wins."""
+    provisional: bool = False
+    """Ranks that have yet to arrive may change the culprits."""
+    waiting: tuple[int, ...] = ()
+    """The ranks that wait, or waited, because of it."""
+    heading: str = ""
+    calls: tuple[CallRow, ...] = ()
+    details: tuple[Detail, ...] = ()
+    advice: str = ""
+    coverage: Coverage = Coverage()
+    processes: tuple[Process, ...] = ()
+    notes: tuple[str, ...] = ()
+    attempt: str = ""
+    final: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        return self.cause != "none"
