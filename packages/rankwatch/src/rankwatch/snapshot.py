@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rankwatch.stack import Raised, Stack
-from rankwatch.task import Channel, CommTask, GroupInfo
+from rankwatch.task import Channel, CommTask, GroupInfo, State
 
 
 class Head(NamedTuple):
@@ -41,12 +41,54 @@ class Ending:
     """It is gone without a word, and its status could not be learned."""
     native_thread: bool = False
     """It crashed on a thread that runs no Python."""
-    on_request: bool = False
-    """Its launcher, or the user, had told it to end."""
 
     @property
     def abnormal(self) -> bool:
         return bool(self.signal or self.exit_code or self.vanished)
+
+
+class History(tuple[CommTask, ...]):
+    """A rank's unfinished and recent tasks, oldest first. Its indexes last for as long as the journal stands still."""
+
+    @cached_property
+    def numbered(self) -> Mapping[Channel, Mapping[int, CommTask]]:
+        """The tasks by channel and sequence number."""
+        channels: dict[Channel, dict[int, CommTask]] = {}
+        for task in self:
+            if task.seq and task.channel:
+                channels.setdefault(task.channel, {})[task.seq] = task
+        return channels
+
+    @cached_property
+    def counts(self) -> Mapping[Channel, int]:
+        return {channel: max(tasks) for channel, tasks in self.numbered.items()}
+
+    @cached_property
+    def unfinished(self) -> tuple[CommTask, ...]:
+        return tuple(task for task in self if task.is_open or task.blocked)
+
+    @cached_property
+    def failed(self) -> tuple[CommTask, ...]:
+        return tuple(task for task in self if task.state is State.FAILED)
+
+    @cached_property
+    def has_recovered(self) -> bool:
+        """Whether a call, other than a teardown, has finished that was issued after the last failure."""
+        failed_at = max((task.changed_at for task in self.failed), default=0.0)
+        return any(t.state is State.FINISHED and t.op != "destroy" and t.issued_at > failed_at for t in reversed(self))
+
+    @cached_property
+    def with_splits(self) -> tuple[CommTask, ...]:
+        return tuple(task for task in self if task.send_splits and task.seq)
+
+    @cached_property
+    def active(self) -> Mapping[str, float]:
+        """When a call was last issued or finished on each group, by the group's key."""
+        times: dict[str, float] = {}
+        for task in self:
+            key = task.group.key if task.group else ""
+            times[key] = max(times.get(key, 0.0), task.issued_at, task.changed_at)
+        return times
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +97,10 @@ class RankState:
 
     rank: int
     tasks: tuple[CommTask, ...] = ()
-    """Its unfinished and recent tasks, oldest first."""
     heads: Mapping[Channel, Head] = field(default_factory=dict)
     groups: tuple[GroupInfo, ...] = ()
     closed: Mapping[str, float] = field(default_factory=dict)
     """When it destroyed each group, by the group's key."""
-    active: Mapping[str, float] = field(default_factory=dict)
-    """When it last issued or finished a call on each group."""
     host: str = ""
     pid: int = 0
     complete: bool = True
@@ -76,25 +115,22 @@ class RankState:
     """When it last checked its unfinished tasks for completion."""
     stopped: bool = False
     """Frozen by a signal or a debugger."""
+    told_to_end_at: float | None = None
+    """When its launcher, or the user, signalled it to end."""
     ending: Ending | None = None
     stacks: tuple[ThreadStack, ...] = ()
 
     @cached_property
-    def numbered(self) -> Mapping[Channel, Mapping[int, CommTask]]:
-        """Its tasks by channel and sequence number."""
-        channels: dict[Channel, dict[int, CommTask]] = {}
-        for task in self.tasks:
-            if task.seq and task.channel:
-                channels.setdefault(task.channel, {})[task.seq] = task
-        return channels
+    def history(self) -> History:
+        return self.tasks if isinstance(self.tasks, History) else History(self.tasks)
 
-    @cached_property
-    def counts(self) -> Mapping[Channel, int]:
-        """How many calls it has made on each channel."""
-        counts = {channel: head.seq for channel, head in self.heads.items()}
-        for channel, tasks in self.numbered.items():
-            counts[channel] = max(counts.get(channel, 0), *tasks)
-        return counts
+    def count(self, channel: Channel) -> int:
+        """How many calls it has made on a channel."""
+        head = self.heads.get(channel)
+        return max(head.seq if head else 0, self.history.counts.get(channel, 0))
+
+    def task_at(self, channel: Channel | None, seq: int) -> CommTask | None:
+        return self.history.numbered.get(channel, {}).get(seq) if channel else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,4 +149,4 @@ class Snapshot:
     uncounted: frozenset[str] = frozenset()
     """Keys of groups that carry traffic which the journals miss, so that their numbers mean nothing."""
     sources: Mapping[str, str] = field(default_factory=dict)
-    """The text of the files on the stacks. Filled once some rule has returned a verdict."""
+    """The text of the files on the stacks. A file is read when it is first looked up."""

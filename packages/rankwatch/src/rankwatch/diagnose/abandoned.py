@@ -1,0 +1,112 @@
+"""Proof: a rank destroyed a group, or ended in good order, without making a call that another waits for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rankwatch.diagnose import align, died, fork, waits, wording
+from rankwatch.diagnose.sides import TIE, blame
+from rankwatch.hookspecs import hookimpl
+from rankwatch.snapshot import Ending, RankState, Snapshot
+from rankwatch.task import CommTask, State
+from rankwatch.text import ranks
+from rankwatch.verdict import CallRow, Verdict
+
+RANKWATCH_API = 1
+
+
+@hookimpl
+def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
+    if not any(state.closed or state.ending for state in snapshot.ranks.values()):
+        return None
+    found = []
+    for state in snapshot.ranks.values():
+        for task in (*state.history.unfinished, *state.history.failed):
+            if _is_needed(task) and waits.settled(state, task):
+                times = {peer: _left_at(snapshot.ranks[peer], task) for peer in waits.missing(snapshot, task)}
+                if left := {peer: at for peer, at in times.items() if at is not None}:
+                    found.append((min(left.values()), task.issued_at, task, left))
+    if not found:
+        return None
+    since, _, task, left = min(found, key=lambda entry: entry[:2])
+    return _verdict(snapshot, task, sorted(left, key=left.__getitem__), since)
+
+
+def _is_needed(task: CommTask) -> bool:
+    """A message may be posted on the off chance, and polled or waited for with a timeout."""
+    if not task.is_message:
+        return True
+    waited = task.blocked or task.fence_stream or task.state is State.FAILED
+    return bool(waited) and not task.timed and not waits.is_listener(task)
+
+
+def _left_at(state: RankState, task: CommTask) -> float | None:
+    """When a rank left the task's group of its own accord."""
+    assert task.group
+    at = state.closed.get(task.group.key, state.ending.at if state.ending and not state.ending.abnormal else None)
+    if at is None or (state.told_to_end_at is not None and state.told_to_end_at <= at):
+        return None
+    return None if any(failed.changed_at <= at for failed in state.history.failed) else at
+
+
+def _teardown(state: RankState, task: CommTask) -> CommTask | None:
+    closing = (other for other in state.tasks if other.op == "destroy" and other.group)
+    return next((other for other in closing if other.group == task.group or other.group.name == "default"), None)  # type: ignore[union-attr]
+
+
+def _verdict(snapshot: Snapshot, task: CommTask, left: list[int], since: float) -> Verdict:
+    leaver = snapshot.ranks[left[0]]
+    teardown = _teardown(leaver, task)
+    pairs = (snapshot.ranks[peer].task_at(task.channel, task.seq) for peer in task.peers if peer in snapshot.ranks)
+    calls = [task, *filter(None, pairs)]
+    callers = [call.rank for call in calls]
+    culprits, others, provisional = blame([left, callers], len(task.peers) + 1 - len(left) - len(callers))
+
+    if teardown and teardown.handling and (teardown.handling.type != "SystemExit" or task.rank not in culprits):
+        ending = Ending(since, raised=teardown.handling, stack=teardown.handling.stack)
+        return died.verdict(snapshot, left[:1], leaver, ending, since)
+    # Leaving in mid-run needs no vote unless most ranks left; then it is the caller who went on alone.
+    if not teardown and leaver.ending and (leaver.rank in culprits or task.flow == "create"):
+        exited = died.verdict(snapshot, sorted(left), leaver, leaver.ending, since)
+        if not leaver.ending.stack:
+            why = fork.explain(snapshot.sources, leaver.rank, (), task.stack)
+            exited = replace(exited, sites=why.sites, details=why.details, advice=why.advice)
+        return replace(exited, provisional=provisional)
+    if task.is_message:
+        culprits, others = (leaver.rank,), (task.rank,)
+
+    exit_stack = teardown.stack if teardown else leaver.ending.stack if leaver.ending else ()
+    blames_leaver = task.rank not in culprits or not others
+    mine, theirs = (leaver, snapshot.ranks[task.rank]) if blames_leaver else (snapshot.ranks[task.rank], leaver)
+    stacks = (exit_stack, task.stack) if blames_leaver else (task.stack, exit_stack)
+    shift = -1 if blames_leaver else 1
+    if not task.is_message and task.channel and (parting := align.first_parting(mine, theirs, task.channel, task.seq)):
+        stacks, shift = (parting.mine.stack, parting.theirs.stack), parting.shift
+    why = fork.explain(snapshot.sources, mine.rank, *stacks, shift)
+    name, group = wording.op_name(task), wording.group_name(task.group)
+    if not others:
+        summary = f"{ranks(left)} left {group} while {ranks(callers)} went on to {name}"
+    elif blames_leaver:
+        call = f"its {'send' if task.op == 'recv' else 'recv'}" if task.is_message else name
+        summary = f"{ranks(culprits)} left {group} without {call}{wording.and_waiting(callers, culprits)}"
+    else:
+        summary = f"{ranks(culprits)} called {name} after {ranks(left)} had left {group}"
+    return Verdict(
+        "skipped",
+        summary,
+        proven=True,
+        culprits=culprits,
+        sites=why.sites,
+        since=since,
+        provisional=provisional,
+        waiting=tuple(sorted(call.rank for call in calls if call.is_open)),
+        heading=wording.heading(task),
+        calls=(
+            *wording.rows(calls),
+            CallRow(
+                tuple(sorted(left)), wording.op_name(teardown) if teardown else "exited", wording.where(exit_stack)
+            ),
+        ),
+        details=why.details,
+        advice=why.advice if others else f"{TIE} {why.advice}",
+    )

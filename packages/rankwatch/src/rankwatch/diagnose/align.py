@@ -1,0 +1,78 @@
+"""Finding where two ranks' calls first parted. A stray call pairs silently with a later one, and shows up late."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rankwatch import ops
+from rankwatch.snapshot import RankState
+from rankwatch.stack import Stack
+from rankwatch.task import Channel, CommTask
+
+_MOST_SHIFT = 8
+
+Path = tuple[tuple[str, int], ...]
+
+
+class Parting(NamedTuple):
+    mine: CommTask
+    theirs: CommTask
+    shift: int
+    """How many calls this rank added there; negative where it left some out."""
+
+
+def path(stack: Stack) -> Path:
+    """What is equal on two ranks that reached a call in the same way, even from different folders."""
+    return tuple((frame.file.rpartition("/")[2], frame.line) for frame in stack if not frame.generated)
+
+
+def first_parting(mine: RankState, theirs: RankState, channel: Channel, seq: int) -> Parting | None:
+    """The earliest place, up to `seq`, after which one rank's calls are the other's, shifted."""
+    tasks = [state.history.numbered.get(channel, {}) for state in (mine, theirs)]
+    first = seq
+    while all(first - 1 in side for side in tasks):
+        first -= 1
+    kinds: dict[tuple[Path, str], int] = {}
+    ours, others = ([kinds.setdefault(_kind(task), len(kinds)) for task in _run(side, first)] for side in tasks)
+    paths = [kind[0] for kind in kinds]
+    legal: set[tuple[int, int]] = set()  # different lines that have paired well, as a root's and the others' do
+    for at in range(min(seq - first + 1, len(ours), len(others))):
+        if paths[ours[at]] == paths[others[at]] and first + at < seq:
+            continue
+        for size in range(1, _MOST_SHIFT + 1):
+            for shift, starts in ((size, (at + size, at)), (-size, (at, at + size))):
+                if _same(ours, others, *starts, legal):
+                    return Parting(tasks[0][first + at], tasks[1][first + at], shift)
+        legal.add((ours[at], others[at]))
+    return None
+
+
+def usually_follows(state: RankState, first: CommTask, second: CommTask) -> bool:
+    """Whether, in a rank's past, a call like `second` came right after one like `first`."""
+    tasks = state.history.numbered.get(first.channel, {}) if first.channel else {}
+    wanted = (ops.signature(first), ops.signature(second))
+    return any(
+        (ops.signature(task), ops.signature(tasks[seq + 1])) == wanted
+        for seq, task in tasks.items()
+        if seq + 1 in tasks and seq + 1 < first.seq
+    )
+
+
+def _kind(task: CommTask) -> tuple[Path, str]:
+    return path(task.stack), ops.signature(task)
+
+
+def _run(tasks: Mapping[int, CommTask], first: int) -> list[CommTask]:
+    run: list[CommTask] = []
+    while first + len(run) in tasks:
+        run.append(tasks[first + len(run)])
+    return run
+
+
+def _same(ours: Sequence[int], others: Sequence[int], here: int, there: int, legal: set[tuple[int, int]]) -> bool:
+    length = min(len(ours) - here, len(others) - there)
+    if length <= 0 or ours[here] != others[there]:
+        return False
+    pairs = ((ours[here + step], others[there + step]) for step in range(length))
+    return all(one == other or (one, other) in legal for one, other in pairs)

@@ -1,0 +1,114 @@
+"""Blocked ranks wait for each other in a cycle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+from rankwatch.diagnose import align, cycles, fork, source, waits, wording
+from rankwatch.diagnose.cycles import Wait
+from rankwatch.diagnose.sides import TIE, blame
+from rankwatch.hookspecs import hookimpl
+from rankwatch.snapshot import Snapshot
+from rankwatch.stack import innermost
+from rankwatch.task import CommTask
+from rankwatch.text import ranks
+from rankwatch.verdict import Verdict
+
+RANKWATCH_API = 1
+
+_MESSAGES = "Let one side send first, or post both calls together with batch_isend_irecv."
+_MIXED = "Each send needs its recv before either rank goes on to a collective."
+_GROUPS = "Ranks that share several groups must use them in the same order."
+_TAGS = "A send and its recv must carry the same tag."
+
+
+@hookimpl
+def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
+    for find in (cycles.on_the_host, cycles.on_the_device, cycles.by_the_clock):
+        found = find(snapshot)
+        if members := cycles.cycle(found):
+            return _verdict(snapshot, found, sorted(members), proven=find is not cycles.by_the_clock)
+    return None
+
+
+def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], *, proven: bool) -> Verdict:
+    tasks = [found[rank].task for rank in members]
+    messages = [task for task in tasks if task.is_message]
+    cause, culprits = "deadlock", _culprits(snapshot, found, tasks)
+    summary = f"{ranks(members)} wait for each other"
+    advice = _GROUPS if not messages else _MESSAGES if len(messages) == len(tasks) else _MIXED
+    if facing := _facing_with_other_tags(messages):
+        cause, culprits, advice = "mismatch", tuple(sorted(task.rank for task in facing)), _TAGS
+        summary = (
+            f"rank {facing[0].rank} sends with tag {facing[0].tag}, and rank {facing[1].rank} expects {facing[1].tag}"
+        )
+    elif len(culprits) < len(members):
+        rest = ranks(set(members) - set(culprits))
+        summary = f"{ranks(culprits, 'is', 'are')} out of order, and in a cycle of waits with {rest}"
+    if len(culprits) == len(members):
+        advice = f"{TIE} {advice}" if len(members) == 2 else advice
+    mine = next(task for task in tasks if task.rank in culprits)
+    places = wording.lines_of(sorted(tasks, key=lambda task: task.rank not in culprits))
+    frame = innermost(mine.stack)
+    if other := next((task for task in tasks if align.path(task.stack) != align.path(mine.stack)), None):
+        why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack)
+        places[2:2] = [(site.rank, wording.frame_of(site)) for site in why.sites]
+    shown = [wait.task for wait in found.values()]
+    return Verdict(
+        cause,
+        summary,
+        proven=proven,
+        culprits=culprits,
+        sites=wording.sites([*places, *wording.inside_out(mine.rank, mine.stack)]),
+        since=max(task.awaited_at or task.issued_at for task in tasks),
+        waiting=tuple(sorted({*members, *waits.behind(snapshot, members)})),
+        calls=wording.rows(shown, with_group=len({task.group for task in shown}) > 1),
+        details=(source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),) if frame else (),
+        advice=advice,
+    )
+
+
+def _facing_with_other_tags(messages: list[CommTask]) -> tuple[CommTask, CommTask] | None:
+    receives = {(task.group, task.peer, task.rank): task for task in messages if task.op == "recv"}
+    for task in messages:
+        other = receives.get((task.group, task.rank, task.peer))
+        if task.op == "send" and other and other.tag != task.tag:
+            return task, other
+    return None
+
+
+def _culprits(snapshot: Snapshot, found: Mapping[int, Wait], tasks: list[CommTask]) -> tuple[int, ...]:
+    members = tuple(task.rank for task in tasks)
+    messages = [task for task in tasks if task.is_message]
+    sides: dict[object, list[int]] = {}
+    if len(messages) == len(tasks):
+        for task in tasks:
+            sides.setdefault(task.op, []).append(task.rank)
+    elif messages:
+        # A message concerns two ranks. That others wait in a collective is no vote on it.
+        return tuple(sorted({rank for task in messages for rank in (task.rank, task.peer)} & set(members)))
+    else:
+        places = {(task.channel, task.seq) for task in tasks}
+        for task, _ in found.values():
+            if (task.channel, task.seq) in places:
+                sides.setdefault((task.channel, task.seq), []).append(task.rank)
+    by_count = blame(list(sides.values()))
+    if by_count.others and not (len(sides) > 2 and (odd := _out_of_habit(snapshot, tasks)) and len(odd) < len(tasks)):
+        return tuple(rank for rank in by_count.culprits if rank in members)
+    return _out_of_habit(snapshot, tasks)
+
+
+def _out_of_habit(snapshot: Snapshot, tasks: list[CommTask]) -> tuple[int, ...]:
+    """The ranks whose step from their previous call to this one is the rarest in all ranks' past."""
+    steps = {
+        state.rank: [(align.path(one.stack), align.path(other.stack)) for one, other in pairwise(state.tasks[-256:])]
+        for state in snapshot.ranks.values()
+    }
+    votes = {}
+    for task in tasks:
+        own = snapshot.ranks[task.rank].tasks
+        previous = next((other for other in reversed(own) if other.index < task.index), task)
+        step = (align.path(previous.stack), align.path(task.stack))
+        votes[task.rank] = sum(step in past for rank, past in steps.items() if rank != task.rank) > 0
+    return tuple(rank for rank, usual in votes.items() if not usual) or tuple(votes)

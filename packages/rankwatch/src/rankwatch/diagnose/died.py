@@ -1,0 +1,143 @@
+"""Proof: a rank raised, crashed, was killed or exited with an error, and not because of another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rankwatch.diagnose import source, waits, wording
+from rankwatch.hookspecs import hookimpl
+from rankwatch.snapshot import Ending, RankState, Snapshot
+from rankwatch.stack import innermost, readable
+from rankwatch.task import CommTask, State
+from rankwatch.text import ranks, shorten
+from rankwatch.verdict import CallRow, Detail, Verdict
+
+RANKWATCH_API = 1
+
+_SHUTDOWN = 2.0
+"""A launcher that ends a job signals all of its ranks within this time."""
+_ADVICE = {
+    "SIGKILL": "Look for the out-of-memory killer (dmesg, the cgroup's memory.events) or a scheduler's limit.",
+    "SIGTERM": "Find what sent the signal: a scheduler, a preemption or a person.",
+    "SIGBUS": "Look for a full /dev/shm or a mapped file that was cut short.",
+}
+
+
+@hookimpl
+def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
+    dead = [(state, state.ending) for state in snapshot.ranks.values() if state.ending and state.ending.abnormal]
+    dead = [(state, ending) for state, ending in dead if not _is_victim(snapshot, state, ending)]
+    if not dead:
+        return None
+    first, ending = min(dead, key=lambda pair: (_since(*pair), pair[0].rank))
+    culprits = sorted(state.rank for state, other in dead if _manner(other) == _manner(ending))
+    if not (ending.signal or ending.raised or ending.vanished) and _all_leave(snapshot, culprits):
+        return None
+    return verdict(snapshot, culprits, first, ending, _since(first, ending))
+
+
+def _since(state: RankState, ending: Ending) -> float:
+    """A rank that tidies up before it fails began to fail then."""
+    last = state.tasks[-1] if state.tasks else None
+    return min(ending.at, last.issued_at) if last and last.op == "destroy" else ending.at
+
+
+def _manner(ending: Ending) -> object:
+    return ending.signal, ending.exit_code, ending.raised and ending.raised.type, innermost(ending.stack)
+
+
+def _all_leave(snapshot: Snapshot, culprits: Sequence[int]) -> bool:
+    """Whether a status is just the job's way to end: no rank is left in a call, and none runs on for long."""
+    last = max(state.ending.at for state in snapshot.ranks.values() if state.ending)
+    needed = any(waits.missing(snapshot, task) for rank in culprits for task in waits.left_waiting(snapshot, rank))
+    running = any(not state.ending and not state.closed for state in snapshot.ranks.values())
+    return not needed and (not running or snapshot.now - last < _SHUTDOWN)
+
+
+def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
+    if ending.raised and ending.raised.from_comm:
+        return True
+    if state.told_to_end_at is not None and state.told_to_end_at <= ending.at:
+        return not _singled_out(snapshot, state, state.told_to_end_at)
+    # gloo aborts from its own thread when a peer misbehaves, and NCCL's watchdog does on a timeout.
+    if ending.signal == "SIGABRT" and ending.native_thread and (state.history.unfinished or state.history.failed):
+        return True
+    # Its last call failed, and it went down with an error of its own making.
+    calls = [task for task in state.tasks[-4:] if task.op != "destroy"]
+    return bool(calls) and calls[-1].state is State.FAILED and ending.signal != "SIGKILL"
+
+
+def _singled_out(snapshot: Snapshot, state: RankState, told_at: float) -> bool:
+    """Told to end while all was well, and while the ranks that needed it were told nothing."""
+    for other in snapshot.ranks.values():
+        troubled = [task.changed_at for task in other.history.failed] + ([other.ending.at] if other.ending else [])
+        if other is not state and (min(troubled, default=told_at) < told_at or other.told_to_end_at is not None):
+            return False
+    return snapshot.now - told_at >= _SHUTDOWN and bool(waits.left_waiting(snapshot, state.rank))
+
+
+def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, ending: Ending, since: float) -> Verdict:
+    waiting = [task for task in waits.left_waiting(snapshot, first.rank) if task.rank not in culprits]
+    last = next((task for task in reversed(first.tasks) if task.op != "destroy"), None)
+    frame = innermost(ending.stack)
+    details = []
+    if ending.raised and len(str(ending.raised)) > 60:
+        details.append(Detail(shorten(str(ending.raised), 400)))
+    if frame:
+        details.append(source.excerpt(snapshot.sources, f"Rank {first.rank} ended at", frame))
+        if len(readable(ending.stack)) > 2 or frame != ending.stack[-1]:
+            details.append(Detail(f"Stack: {wording.trace(ending.stack)}"))
+    elif last:
+        details.append(Detail(f"Its last call was {wording.call(last)} at {wording.where(last.stack)}."))
+    deed = _deed(ending, len(culprits))
+    needing = {task.rank for task in waiting}
+    return Verdict(
+        "died",
+        f"{ranks(culprits)} {deed}" + (f"; {ranks(needing)} still needed {_it(culprits)}" if needing else ""),
+        proven=True,
+        culprits=tuple(culprits),
+        sites=wording.sites(
+            [
+                *wording.inside_out(first.rank, ending.stack)[:2],
+                *wording.lines_of([*([last] if last and not frame else []), *waiting]),
+            ]
+        ),
+        since=since,
+        waiting=_still_waiting(snapshot, waiting),
+        heading=wording.heading(waiting[0]) if waiting else "",
+        calls=(*wording.rows(waiting), CallRow(tuple(culprits), shorten(deed, 40), wording.where(ending.stack))),
+        details=tuple(details),
+        advice=_advice(ending),
+    )
+
+
+def _it(culprits: Sequence[int]) -> str:
+    return "it" if len(culprits) == 1 else "them"
+
+
+def _still_waiting(snapshot: Snapshot, tasks: list[CommTask]) -> tuple[int, ...]:
+    return tuple(sorted(task.rank for task in tasks if task.is_open and not snapshot.ranks[task.rank].ending))
+
+
+def _deed(ending: Ending, count: int) -> str:
+    if ending.raised and ending.raised.type != "SystemExit":
+        return f"raised {shorten(str(ending.raised), 60)}"
+    if ending.signal:
+        crashed = ending.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+        return (
+            f"crashed with {ending.signal}"
+            if crashed
+            else f"{'was' if count == 1 else 'were'} killed by {ending.signal}"
+        )
+    if ending.vanished:
+        return "vanished without a word"
+    return "exited" if ending.exit_code is None else f"exited with code {ending.exit_code}"
+
+
+def _advice(ending: Ending) -> str:
+    if ending.signal or ending.vanished:
+        crash = "Native code crashed under this line; run it under a debugger, or read its core file."
+        return _ADVICE.get(ending.signal or "SIGKILL", crash if ending.stack else _ADVICE["SIGTERM"])
+    if ending.raised and ending.raised.type != "SystemExit":
+        return "Fix this exception. The other ranks' errors and timeouts follow from it."
+    return "Decide on all ranks together when to stop, for example with an all_reduce of a flag."

@@ -1,0 +1,30 @@
+"""Asking every rule, and choosing among their answers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rankwatch.plugins import Plugins
+from rankwatch.snapshot import Snapshot
+from rankwatch.text import ranks
+from rankwatch.verdict import CAUSES, Coverage, Process, Verdict
+
+
+def judge(snapshot: Snapshot, plugins: Plugins) -> Verdict:
+    found: list[Verdict] = plugins.call("rankwatch_diagnose", expect=Verdict, snapshot=snapshot)
+    seen = len(snapshot.ranks)
+    among = ranks(snapshot.ranks) if seen == snapshot.size else f"the {seen} of {snapshot.size} ranks that were seen"
+    verdict = min(filter(lambda v: v.is_fault, found), key=precedence, default=Verdict("none", f"no fault in {among}"))
+    culprits = [snapshot.ranks[rank] for rank in verdict.culprits if rank in snapshot.ranks]
+    return replace(
+        verdict,
+        coverage=Coverage(snapshot.size, seen),
+        processes=tuple(Process(state.rank, state.host, state.pid) for state in culprits),
+    )
+
+
+def precedence(verdict: Verdict) -> tuple[bool, bool, float, int]:
+    """Proof beats a clock and a name beats none; then the earliest fault wins."""
+    order = CAUSES.index(verdict.cause) if verdict.cause in CAUSES else len(CAUSES)
+    return not verdict.proven, verdict.cause == "unknown", math.inf if verdict.since is None else verdict.since, order

@@ -1,0 +1,128 @@
+"""Reading the code around a call: the conditions that lead to it, and the ways past it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from rankwatch.stack import Frame
+from rankwatch.verdict import Detail
+
+Kind = Literal["condition", "loop", "handler"]
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_MOST_LINES = 5
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A statement that decides whether, or how often, a line runs."""
+
+    kind: Kind
+    frame: Frame
+    branch: int = 0
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> ast.AST | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None  # the job's Python may be newer than the watcher's
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    if isinstance(node, ast.match_case):
+        return node.pattern.lineno <= line <= (node.body[-1].end_lineno or 0)
+    return getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0)
+
+
+def _ancestors(sources: Mapping[str, str], frame: Frame) -> list[ast.AST]:
+    """The nodes around a line, from its function inwards."""
+    node = _parse(sources.get(frame.file, ""))
+    chain: list[ast.AST] = []
+    while node:
+        chain = [node] if isinstance(node, _FUNCTIONS) else [*chain, node]
+        node = next((child for child in ast.iter_child_nodes(node) if _holds(child, frame.line)), None)
+    return chain
+
+
+def guards(sources: Mapping[str, str], frame: Frame) -> list[Guard]:
+    """Outermost first."""
+
+    def guard(kind: Kind, line: int, branch: int = 0) -> Guard:
+        return Guard(kind, Frame(frame.file, line, frame.function), branch)
+
+    found = []
+    chain = _ancestors(sources, frame)
+    for node, child in pairwise(chain):
+        if isinstance(node, ast.If) and child is not node.test and "__name__" not in ast.unparse(node.test):
+            found.append(guard("condition", node.lineno, int(child in node.orelse)))
+        elif isinstance(node, ast.Match) and isinstance(child, ast.match_case):
+            found.append(guard("condition", node.lineno, node.cases.index(child)))
+        elif isinstance(node, _LOOPS) and child in node.body:
+            found.append(guard("loop", node.lineno))
+        elif isinstance(node, ast.ExceptHandler):
+            found.append(guard("handler", node.lineno))
+    return found
+
+
+def escapes(sources: Mapping[str, str], frame: Frame) -> list[Frame]:
+    """The nearest jump that leads past a line, then the condition or handler that takes it."""
+    chain = _ancestors(sources, frame)
+    loops = [node for node in chain if isinstance(node, _LOOPS)]
+    found = []
+    for jump, decider, loop in _jumps(chain[0], None, None) if chain else ():
+        leaves = isinstance(jump, ast.Return) or loop in loops
+        repeats = not isinstance(jump, ast.Continue) and any(_holds(outer, jump.lineno) for outer in loops)
+        caught = isinstance(decider, ast.ExceptHandler)
+        if decider and leaves and jump.lineno != frame.line and (jump.lineno < frame.line or repeats or caught):
+            found.append((jump.lineno > frame.line, abs(frame.line - jump.lineno), jump.lineno, decider.lineno))
+    if found:
+        return [Frame(frame.file, line, frame.function) for line in dict.fromkeys(min(found)[2:])]
+    for node, child in reversed(list(pairwise(chain))):
+        if isinstance(node, ast.Try) and child in node.body and node.handlers:
+            return [Frame(frame.file, node.handlers[0].lineno, frame.function)]
+    return []
+
+
+_Decider = ast.If | ast.ExceptHandler | None
+
+
+def _jumps(node: ast.AST, decider: _Decider, loop: ast.AST | None) -> Iterator[tuple[ast.stmt, _Decider, object]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.Return, ast.Break, ast.Continue)):
+            yield child, decider, loop
+        elif not isinstance(child, (*_FUNCTIONS, ast.ClassDef, ast.expr)):
+            decides = isinstance(child, (ast.If, ast.ExceptHandler))
+            yield from _jumps(child, child if decides else decider, child if isinstance(child, _LOOPS) else loop)  # type: ignore[arg-type]
+
+
+def line_at(sources: Mapping[str, str], frame: Frame) -> str:
+    return "".join(sources.get(frame.file, "").split("\n")[frame.line - 1 : frame.line])
+
+
+def excerpt(sources: Mapping[str, str], title: str, frame: Frame, also: Iterable[Frame] | None = None) -> Detail:
+    """A marked line, with the lines that decide it: by default its nearest guard."""
+    also = [guard.frame for guard in guards(sources, frame)[-1:]] if also is None else also
+    text = sources.get(frame.file, "").split("\n")
+    title = f"{title} {os.path.basename(frame.file)}:{frame.line}"
+    if frame.file not in sources or not 0 < frame.line <= len(text):
+        return Detail(title)
+    wanted = sorted({frame.line, *(other.line for other in also if other.file == frame.file)})
+    whole = range(wanted[0], wanted[-1] + 1)
+    shown = [line for line in whole if text[line - 1].strip()] if len(whole) <= _MOST_LINES else wanted
+    code = textwrap.dedent("\n".join(text[line - 1].expandtabs(4).rstrip() for line in shown)).split("\n")
+    width = len(str(shown[-1]))
+    marked = (f"{'>' if n == frame.line else ' '} {n:>{width}} | {row}" for n, row in zip(shown, code, strict=True))
+    return Detail(f"{title}:", tuple(marked))

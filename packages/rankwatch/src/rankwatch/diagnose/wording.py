@@ -1,0 +1,108 @@
+"""Tasks and stacks, in the words of a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rankwatch.stack import Frame, Raised, Stack, innermost, readable
+from rankwatch.task import ANY, CommTask, GroupInfo
+from rankwatch.text import numbers, ranks
+from rankwatch.verdict import CallRow, Site
+
+_MOST_SITES = 8
+_SHOWN_FRAMES = 4
+_SPELLED = {"init": "init_process_group", "destroy": "destroy_process_group"}
+
+
+def op_name(task: CommTask) -> str:
+    return _SPELLED.get(task.op, task.op)
+
+
+def call(task: CommTask) -> str:
+    """`all_reduce float32[8] sum`"""
+    parts = [op_name(task)]
+    if task.op == "new_group" and task.group:
+        parts.append(f"[{numbers(task.group.members)}]")
+    if task.dtype:
+        parts.append(f"{task.dtype}[{task.count}]")
+    if task.reduce_op:
+        parts.append(task.reduce_op)
+    if task.root != ANY:
+        parts.append(f"root {task.root}")
+    if task.is_message:
+        parts.append(f"{'to' if task.op == 'send' else 'from'} {'any rank' if task.peer == ANY else task.peer}")
+    if task.tag:
+        parts.append(f"tag {task.tag}")
+    return " ".join(parts)
+
+
+def group_name(group: GroupInfo | None) -> str:
+    if group is None:
+        return "an unknown group"
+    return f"group {group.description or group.name[:12]}"
+
+
+def heading(task: CommTask) -> str:
+    """`group default (8 ranks), call 1,204`"""
+    if task.group is None:
+        return group_name(None)
+    members = task.group.members
+    who = f"{len(members)} ranks" if task.group.name == "default" else ranks(members)
+    place = f", {'message' if task.is_message else 'call'} {task.seq:,}" if task.seq and task.flow != "create" else ""
+    return f"{group_name(task.group)} ({who}){place}"
+
+
+def where(stack: Stack) -> str:
+    return str(innermost(stack) or "")
+
+
+def rows(tasks: Iterable[CommTask], *, with_group: bool = False) -> tuple[CallRow, ...]:
+    """One row for all ranks that made the same call from the same line, the largest first."""
+    alike: dict[tuple[str, str], set[int]] = {}
+    for task in tasks:
+        text = f"{call(task)} on {group_name(task.group)}" if with_group else call(task)
+        alike.setdefault((text, where(task.stack)), set()).add(task.rank)
+    found = (CallRow(tuple(sorted(members)), text, line) for (text, line), members in alike.items())
+    return tuple(sorted(found, key=lambda row: (-len(row.ranks), row.ranks)))
+
+
+def sites(places: Iterable[tuple[int, Frame | None]]) -> tuple[Site, ...]:
+    """In the order given, each line once, and the user's own code first."""
+    unique: dict[tuple[str, int], tuple[int, Frame]] = {}
+    for rank, frame in places:
+        if frame:
+            unique.setdefault((frame.file, frame.line), (rank, frame))
+    ordered = sorted(unique.values(), key=lambda place: not place[1].is_user)[:_MOST_SITES]
+    return tuple(Site(rank, frame.file, frame.line, frame.function) for rank, frame in ordered)
+
+
+def lines_of(tasks: Iterable[CommTask]) -> list[tuple[int, Frame | None]]:
+    return [(task.rank, innermost(task.stack)) for task in tasks]
+
+
+def inside_out(rank: int, stack: Stack) -> list[tuple[int, Frame | None]]:
+    return [(rank, frame) for frame in reversed(readable(stack))]
+
+
+def trace(stack: Stack) -> str:
+    """`popen.py:27 in poll < train.py:88 in step < train.py:102 in main`"""
+    shown = dict.fromkeys((*stack[-1:], *reversed(readable(stack))))
+    return " < ".join(map(str, list(shown)[:_SHOWN_FRAMES]))
+
+
+def raised(error: Raised) -> str:
+    return f"{error} at {where(error.stack)}" if error.stack else str(error)
+
+
+def and_waiting(waiting: Iterable[int], culprits: Iterable[int]) -> str:
+    """`; ranks 0, 2-7 wait for it`"""
+    waiting, culprits = set(waiting), set(culprits)
+    return f"; {ranks(waiting, 'waits', 'wait')} for {'it' if len(culprits) == 1 else 'them'}" if waiting else ""
+
+
+def seconds(duration: float) -> str:
+    return f"{duration:,.0f} s"
+
+
+def frame_of(site: Site) -> Frame:
+    return Frame(site.file, site.line, site.function)
