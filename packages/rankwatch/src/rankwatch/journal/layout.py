@@ -89,6 +89,14 @@ class Record:
     def is_open(self) -> bool:
         return self.state is State.ISSUED or self.state is State.STARTED
 
+    @property
+    def is_over(self) -> bool:
+        return not self.is_open and self.state is not State.UNOBSERVED
+
+    @property
+    def blocked(self) -> bool:
+        return bool(self.flags & BLOCKED)
+
     def pack(self) -> bytes:
         call = self.call
         return SLOT.pack(

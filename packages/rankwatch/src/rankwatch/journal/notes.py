@@ -52,6 +52,8 @@ class Exit:
     code: int | None = None
     stack: Stack = ()
     raised: Raised | None = None
+    certain: bool = False
+    """Otherwise the status is a guess: an exit can be caught, and SystemExit raised without a call."""
 
 
 class NotesWriter:

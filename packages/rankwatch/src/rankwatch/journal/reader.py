@@ -11,7 +11,7 @@ from typing import Any
 from rankwatch.journal import layout, spool
 from rankwatch.journal.layout import HEAD, IDENTITY, PROGRESS, PULSE, SLOT, Block
 from rankwatch.journal.notes import Notes
-from rankwatch.snapshot import Head
+from rankwatch.snapshot import Head, History
 from rankwatch.task import Channel, CommTask, State
 
 _TRIES = 4
@@ -48,6 +48,7 @@ class JournalReader:
         self._ring_path = folder / f"{name}{spool.RING}"
         self._tasks: dict[int, CommTask] = {}
         self._heads: dict[int, tuple[int, Channel, Head]] = {}
+        self._histories: dict[int | None, History] = {}
         self._notes_wanted = 0
 
     @property
@@ -67,14 +68,19 @@ class JournalReader:
             if self.notes.joins or not isinstance(error, FileNotFoundError):
                 self.ring = replace(self.ring, damage=f"cannot be read: {error.strerror}")
 
-    def files(self) -> dict[str, bytes]:
-        """The bytes behind the last reading, by file name."""
-        ring = {self._ring_path.name: self.ring.header + self.ring.body} if self.ring.header else {}
-        return {self._notes_path.name: self.notes.data, **ring}
+    def files(self) -> dict[str, tuple[bytes, ...]]:
+        """The bytes behind the last reading, by file name. They are in parts, so that nothing is copied."""
+        ring = {self._ring_path.name: (self.ring.header, self.ring.body)} if self.ring.header else {}
+        return {self._notes_path.name: (self.notes.data,), **ring}
+
+    def history(self, world: int | None) -> History:
+        if world not in self._histories:
+            self._histories[world] = History(task for task in self.ring.tasks if task.world == world)
+        return self._histories[world]
 
     def release(self) -> None:
         """Forget the tasks of a journal that will not be judged again."""
-        self.ring, self._tasks, self._heads = Ring(), {}, {}
+        self.ring, self._tasks, self._heads, self._histories = Ring(), {}, {}, {}
         self.notes = Notes(self.notes.process, self.notes.joins, exit=self.notes.exit)
 
     def _read_notes(self) -> None:
@@ -102,6 +108,7 @@ class JournalReader:
         polled_at, counted_at, free_threads = pulse or (0.0, 0, -1)
         if afresh or self.ring.damage or not progress or revision != self.ring.revision:
             self.ring = self._read_body(file, min(channels, layout.CHANNELS), bool(flags & layout.GAVE_UP))
+            self._histories = {}
         header = IDENTITY.pack(*identity).ljust(layout.PROGRESS_AT, b"\0") + progress_bytes
         self.ring = replace(
             self.ring,

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import zlib
+from typing import NamedTuple
 
 from rankwatch.text import printable
 
@@ -57,14 +58,21 @@ def place() -> tuple[str, str]:
         return boot.read().strip(), os.readlink("/proc/self/ns/pid")
 
 
-def process_status(pid: int) -> tuple[str, int] | None:
-    """A process's state letter and its start in clock ticks, which tells it from a later one with that pid."""
+class Status(NamedTuple):
+    state: str
+    start_ticks: int
+    """Tells a process from a later one with the same pid."""
+    exit_status: int
+    """A zombie's, or 0."""
+
+
+def process_status(pid: int) -> Status | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
             fields = stat.read().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    return fields[0].decode(), int(fields[19])
+    return Status(fields[0].decode(), int(fields[19]), int(fields[49]) if len(fields) > 49 else 0)
 
 
 def signal_mask(pid: int, field: str) -> set[int]:

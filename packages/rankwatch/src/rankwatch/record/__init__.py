@@ -2,6 +2,6 @@
 
 from rankwatch.journal.layout import Record
 from rankwatch.record.patches import Patches
-from rankwatch.record.recorder import GroupHandle, Recorder
+from rankwatch.record.recorder import After, GroupHandle, Recorder
 
-__all__ = ["GroupHandle", "Patches", "Record", "Recorder"]
+__all__ = ["After", "GroupHandle", "Patches", "Record", "Recorder"]

@@ -50,13 +50,13 @@ class Exits:
         patches.wrap(traceback, "print_exc", before(self._printed))
         atexit.register(self._at_exit)
 
-    def _uncaught(self, error: BaseException) -> None:
+    def _uncaught(self, error: BaseException, *, exiting: bool = False) -> None:
         if not sys.flags.inspect and not hasattr(sys, "ps1"):
             raised = describe(error, self._recorder.is_comm_error)
             self._intent = Exit(time.monotonic(), self._recorder.issued, 1, raised.stack, raised)
             # Libraries also call sys.excepthook just to print. The interpreter sets last_value before it does.
             if getattr(sys, "last_value", None) is error:
-                self._note(self._intent)
+                self._note(self._intent, certain=not exiting)
             else:
                 self._intent = replace(self._intent, code=None)
 
@@ -80,11 +80,13 @@ class Exits:
         if earlier and not raised and (earlier.code == code or not any(frame.is_user for frame in stack)):
             self._intent = replace(earlier, code=code)  # a wrapper passes on the exit that it caught
         else:
-            self._intent = Exit(time.monotonic(), self._recorder.issued, code, raised.stack if raised else stack, raised)
+            self._intent = Exit(
+                time.monotonic(), self._recorder.issued, code, raised.stack if raised else stack, raised
+            )
 
     def _hard_exit(self, caller: FrameType | None, status: int) -> None:
         self._intend(caller, status)
-        self._note(self._intent)
+        self._note(self._intent, certain=True)
 
     def _at_exit(self) -> None:
         with contextlib.suppress(Exception):
@@ -93,14 +95,14 @@ class Exits:
                 intent = self._current_intent()
                 error = getattr(sys, "last_value", None)
                 if (intent is None or intent.code is None) and error is not None:
-                    self._uncaught(error)  # the job replaced sys.excepthook with one that does not pass it on
+                    self._uncaught(error, exiting=True)  # the job's own sys.excepthook did not pass it on
                 self._note(intent if intent and intent.code is not None else Exit(time.monotonic(), 0))
 
     def _current_intent(self) -> Exit | None:
         """An exit after which the rank went on communicating was caught."""
         return self._intent if self._intent and self._intent.issued >= self._recorder.last_call else None
 
-    def _note(self, word: Exit | None) -> None:
+    def _note(self, word: Exit | None, *, certain: bool = False) -> None:
         if word and self._recorder.files and not self._noted:
             self._noted = True
-            self._recorder.files.notes.exit(replace(word, issued=self._recorder.issued))
+            self._recorder.files.notes.exit(replace(word, issued=self._recorder.issued, certain=certain))

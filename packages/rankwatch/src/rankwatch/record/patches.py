@@ -26,9 +26,13 @@ class Patches:
         wrapper.__module__ = owner.__module__ if in_class else owner.__name__
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if in_class else name
         wrapper.__wrapped__ = original
+        self.adopt(wrapper)
         setattr(owner, name, wrapper)
         self._originals.append((owner, name, stored))
         return wrapper
+
+    def adopt(self, wrapper: object) -> None:
+        """For a subclass to prepare each wrapper before it is put in place."""
 
     def undo(self) -> None:
         while self._originals:

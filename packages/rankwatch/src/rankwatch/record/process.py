@@ -41,7 +41,7 @@ def _describe() -> ProcessInfo:
         host=os.uname().nodename,
         boot=boot,
         pid_namespace=namespace,
-        start_ticks=status[1] if status else 0,
+        start_ticks=status.start_ticks if status else 0,
         started_at=time.monotonic(),
         program=digest(spawned or next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")),
         launch=digest(*map(os.environ.get, _LAUNCH_VARIABLES)),

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from rankwatch.journal import layout, spool
 from rankwatch.journal.layout import Record
@@ -29,6 +28,9 @@ T = TypeVar("T")
 
 Probe = Callable[[], State | None]
 """Says, without blocking, how a task has ended, or None while it runs. Called on the monitor's thread."""
+
+After = Callable[[Any, BaseException | None], None]
+"""Takes a call's result, or else the exception that it raised."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Recorder:
         self._plugins = plugins
         self._clock = clock
         self._observed = plugins.implements("rankwatch_task_issued") or plugins.implements("rankwatch_task_finished")
+        self.conclude = self.shield(lambda after, result, error: after and after(result, error))
         self._reset()
 
     def _reset(self) -> None:
@@ -67,6 +70,7 @@ class Recorder:
         self._ring: RingWriter | None = None
         self._world: int | None = None
         self._groups: dict[int, GroupHandle] = {}
+        self._uncounted: set[int] = set()
         self._generations: Counter[str] = Counter()
         self._probes: dict[Record, Probe] = {}
         self._waiting: dict[Record, int] = {}
@@ -92,6 +96,25 @@ class Recorder:
                 return None
 
         return shielded
+
+    def around(self, before: Callable[..., After | None]) -> Callable[[Callable[..., T]], Callable[..., T]]:
+        """A decorator that shows each call to `before`, and its outcome to what `before` returns. Both are shielded."""
+        shielded = self.shield(before)
+
+        def decorate(original: Callable[..., T]) -> Callable[..., T]:
+            def wrapper(*args: object, **kwargs: object) -> T:
+                after = shielded(*args, **kwargs)
+                try:
+                    result = original(*args, **kwargs)
+                except BaseException as error:
+                    self.conclude(after, None, error)
+                    raise
+                self.conclude(after, result, None)
+                return result
+
+            return wrapper
+
+        return decorate
 
     def give_up(self, error: BaseException | None = None) -> None:
         self.enabled = False
@@ -175,6 +198,9 @@ class Recorder:
             self._plugins.call("rankwatch_group_created", group=info)
         return handle
 
+    def is_open(self, group: GroupHandle) -> bool:
+        return self._groups.get(group.number) is group
+
     def close(self, *groups: GroupHandle) -> None:
         """Promise that this rank makes no further call on these groups."""
         assert self._ring
@@ -188,10 +214,11 @@ class Recorder:
 
     def stop_counting(self, group: GroupHandle) -> None:
         """Admit that a group carries calls which cannot be seen."""
-        assert self._ring
         with self._lock:
-            self.announce().notes.uncounted(group.number)
-            self._ring.publish()
+            if self._ring and group.number not in self._uncounted:
+                self._uncounted.add(group.number)
+                self.announce().notes.uncounted(group.number)
+                self._ring.publish()
 
     # Tasks
 
@@ -288,18 +315,12 @@ class Recorder:
         else:
             self.finish(record, State.UNOBSERVED)
 
-    @contextlib.contextmanager
-    def blocking(self, begin: Callable[[], Record | None]) -> Iterator[None]:
-        """Bracket a call that has finished when it returns. `begin` runs shielded."""
-        record = self.shield(begin)()
-        try:
-            yield
-        except BaseException as error:
-            if record:
-                self.shield(self.fail)(record, error)
-            raise
-        if record:
-            self.shield(self.finish)(record)
+    def settle(self, record: Record, error: BaseException | None) -> None:
+        """End a task that is over when its call is."""
+        if error is None:
+            self.finish(record)
+        else:
+            self.fail(record, error)
 
     def tick(self) -> None:
         """Poll the open tasks; and, if nothing has moved since the last tick, count the threads that could."""

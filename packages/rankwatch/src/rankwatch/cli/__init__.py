@@ -1,0 +1,1 @@
+"""A file per command. They parse and print, and decide nothing."""

@@ -1,0 +1,42 @@
+"""`rankwatch analyze`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from rankwatch.cli import console
+from rankwatch.hookspecs import hookimpl
+from rankwatch.plugins import Plugins
+from rankwatch.report import json, terminal
+from rankwatch.watch import stored
+from rankwatch.watch.folder import UnreadableError
+from rankwatch.watch.supervise import FAULT_STATUS
+
+RANKWATCH_API = 1
+
+_UNREADABLE_STATUS = 2
+
+
+@click.command()
+@click.argument("path", type=click.Path(readable=False, path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print the object of verdict.json.")
+@click.pass_obj
+def analyze(plugins: Plugins, path: Path, as_json: bool) -> int:
+    """Give the verdict on a run folder, on any machine.
+
+    Exits 0 for no fault, 3 for a fault, and 2 if PATH cannot be read or holds no rank.
+    """
+    try:
+        verdict = stored.analyze(path, plugins)
+    except (UnreadableError, OSError) as error:
+        console.error(str(error))
+        return _UNREADABLE_STATUS
+    click.echo((json.render(verdict) if as_json else terminal.render(verdict)).encode(), nl=False)
+    return FAULT_STATUS if verdict.is_fault else 0
+
+
+@hookimpl
+def rankwatch_command() -> click.Command:
+    return analyze

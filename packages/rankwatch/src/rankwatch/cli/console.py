@@ -1,0 +1,21 @@
+"""Standard error, which may be closed or full without harm to the job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from rankwatch.text import printable
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))  # one write, so that the job's output cannot split it
+
+
+def warn(message: str) -> None:
+    say(f"rankwatch: warning: {printable(message)}\n")
+
+
+def error(message: str) -> None:
+    say(f"rankwatch: error: {printable(message)}\n")

@@ -1,0 +1,41 @@
+"""`rankwatch plugins`"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+import click
+
+from rankwatch.cli import console
+from rankwatch.hookspecs import API_VERSION, hookimpl
+from rankwatch.plugins import IN_RANKS, Plugins
+from rankwatch.text import printable
+
+RANKWATCH_API = 1
+
+
+@click.command("plugins")
+@click.option("--json", "as_json", is_flag=True, help="Print them as JSON.")
+@click.pass_obj
+def list_plugins(tools: Plugins, as_json: bool) -> None:
+    """List the installed plugins, and why any is switched off."""
+    found = [*Plugins(IN_RANKS, console.warn).load().found.values(), *tools.found.values()]
+    if as_json:
+        click.echo(json.dumps({"format": 1, "api": API_VERSION, "plugins": list(map(asdict, found))}, indent=2))
+        return
+    rows = [("NAME", "FROM", "RUNS", "HOOKS")]
+    for info in found:
+        hooks = ", ".join(hook.removeprefix("rankwatch_") for hook in info.hooks)
+        where = "in ranks" if info.group == IN_RANKS else "outside"
+        rows.append(
+            (info.name, f"{info.distribution} {info.version}", where, f"OFF: {info.error}" if info.error else hooks)
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    for row in rows:
+        click.echo(printable("  ".join(map(str.ljust, row, widths))).rstrip())
+
+
+@hookimpl
+def rankwatch_command() -> click.Command:
+    return list_plugins

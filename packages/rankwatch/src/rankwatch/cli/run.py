@@ -1,0 +1,98 @@
+"""`rankwatch run`"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from pathlib import Path
+
+import click
+
+from rankwatch.cli import console
+from rankwatch.hookspecs import hookimpl
+from rankwatch.plugins import Plugins
+from rankwatch.report import terminal
+from rankwatch.verdict import Verdict
+from rankwatch.watch.supervise import supervise
+from rankwatch.watch.watcher import Options, Voice
+
+RANKWATCH_API = 1
+
+
+def _seconds(_context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and (math.isnan(value) or value < 0 or (value == 0 and option.name == "stall_after")):
+        raise click.BadParameter(f"{value:g} is not a positive number of seconds.")
+    return value if value is None else min(value, 1e12)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--dir", "folder", metavar="DIR", help="The run folder.  [default: rankwatch-runs/TIME]")
+@click.option(
+    "--stall-after",
+    type=float,
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    callback=_seconds,
+    help="How long ranks may wait before a fault that cannot be proven is reported.",
+)
+@click.option(
+    "--on-fault",
+    type=click.Choice(["report", "kill"]),
+    default="report",
+    show_default=True,
+    help="Whether a proven fault also ends the job.",
+)
+@click.option(
+    "--kill-after",
+    type=float,
+    metavar="SECONDS",
+    callback=_seconds,
+    help="With --on-fault kill, end the job once an unproven verdict has stood this long.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@click.pass_obj
+def run(
+    plugins: Plugins,
+    folder: str | None,
+    stall_after: float,
+    on_fault: str,
+    kill_after: float | None,
+    command: tuple[str, ...],
+) -> int:
+    """Run COMMAND unchanged, and watch its ranks.
+
+    \b
+    rankwatch run -- torchrun --nproc-per-node 8 train.py
+    """
+    if not command or not command[0]:
+        raise click.UsageError("No command to run. Usage: rankwatch run [OPTIONS] -- COMMAND...")
+    if kill_after is not None and on_fault != "kill":
+        console.warn("--kill-after has no effect without --on-fault kill")
+    path = Path(folder) if folder else _new_folder()
+
+    def announce(verdict: Verdict) -> None:
+        withdrawn = "rankwatch: the job moves again; the verdict is withdrawn\n"
+        console.say("\n" + terminal.render(verdict, str(path)) if verdict.is_fault else withdrawn)
+
+    options = Options(path, stall_after, on_fault == "kill", kill_after)
+    try:
+        status, verdict = supervise(command, options, plugins, Voice(console.warn, announce))
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        console.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
+        return 127 if missing else 126
+    if verdict:
+        console.say(("\n" if verdict.is_fault else "") + terminal.render(verdict, str(path)))
+    return status
+
+
+def _new_folder() -> Path:
+    path = Path("rankwatch-runs", time.strftime("%Y-%m-%dT%H-%M-%S"))
+    return path.with_name(f"{path.name}-{os.getpid()}") if os.path.exists(path) else path
+
+
+@hookimpl
+def rankwatch_command() -> click.Command:
+    return run

@@ -1,0 +1,24 @@
+"""verdict.json"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+from rankwatch.hookspecs import Report, hookimpl
+from rankwatch.verdict import FORMAT, Verdict
+
+RANKWATCH_API = 1
+
+_FIRST = ("cause", "proven", "final", "culprits", "summary", "sites", "coverage")
+
+
+def render(verdict: Verdict) -> str:
+    fields = asdict(verdict)
+    del fields["since"]  # a reading of one host's monotonic clock
+    return json.dumps({"format": FORMAT, **{name: fields[name] for name in _FIRST}, **fields}, indent=2) + "\n"
+
+
+@hookimpl
+def rankwatch_report(verdict: Verdict) -> Report:
+    return Report("verdict.json", render(verdict))

@@ -1,0 +1,68 @@
+"""The verdict in about fifteen lines."""
+
+from __future__ import annotations
+
+from rankwatch.hookspecs import Report, hookimpl
+from rankwatch.text import printable, ranks, shorten
+from rankwatch.verdict import CallRow, Verdict
+
+RANKWATCH_API = 1
+
+_MOST_ROWS = 5
+_MOST_PROCESSES = 2
+_WIDEST_SOURCE = 160
+
+
+def render(verdict: Verdict, folder: str = "") -> str:
+    """Whatever came from the job is shown as text, and never obeyed by the terminal."""
+    lines = [f"rankwatch: {verdict.summary}"]
+    notes = [f"Note: {note}" for note in verdict.notes]
+    if verdict.is_fault:
+        details = [
+            line
+            for detail in verdict.details
+            for line in (detail.title, *(shorten(line, _WIDEST_SOURCE) for line in detail.lines))
+        ]
+        closing = [verdict.advice, *notes, _footer(verdict, folder)]
+        for block in (_calls(verdict), details, closing):
+            lines += ["", *(f"  {line}" for line in block if line)] if any(block) else []
+    else:
+        lines += (f"  {note}" for note in notes)
+    return "".join(printable(line).rstrip() + "\n" for line in lines)
+
+
+def _calls(verdict: Verdict) -> list[str]:
+    rows = list(verdict.calls)
+    if len(rows) > _MOST_ROWS:  # keep the culprits' in sight
+        kept = sorted(rows, key=lambda row: not set(row.ranks) & set(verdict.culprits))[:_MOST_ROWS]
+        rows = [row for row in rows if row in kept]
+    cells = [(ranks(row.ranks), row.call, row.where, _processes(verdict, row)) for row in rows]
+    widths = [max((len(row[column]) for row in cells), default=0) for column in range(4)]
+    table = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
+    hidden = len(verdict.calls) - len(rows)
+    shown = tuple(rank for row in rows for rank in row.ranks)
+    rest = [p for p in verdict.processes if p.rank not in shown][:_MOST_PROCESSES]
+    return [
+        verdict.heading,
+        *table,
+        f"  and {hidden} more" if hidden else "",
+        *(f"  rank {process.rank}  ({process.host}, pid {process.pid})" for process in rest),
+    ]
+
+
+def _processes(verdict: Verdict, row: CallRow) -> str:
+    own = [f"{process.host}, pid {process.pid}" for process in verdict.processes if process.rank in row.ranks]
+    return f"({'; '.join(own[:_MOST_PROCESSES])}{'; ...' if len(own) > _MOST_PROCESSES else ''})" if own else ""
+
+
+def _footer(verdict: Verdict, folder: str) -> str:
+    seen, expected = verdict.coverage.seen, verdict.coverage.expected
+    parts = [f"Cause: {verdict.cause}, {'proven' if verdict.proven else 'not proven'}."]
+    parts += [f"{seen} of {expected} ranks seen."] if seen < expected else []
+    parts += [f"Details: {folder}"] if folder else []
+    return " ".join(parts)
+
+
+@hookimpl
+def rankwatch_report(verdict: Verdict) -> Report:
+    return Report("report.txt", render(verdict))

@@ -1,0 +1,1 @@
+"""What runs outside the ranks: the launch, the probes, the watchdog loop and the run folder."""

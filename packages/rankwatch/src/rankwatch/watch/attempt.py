@@ -1,0 +1,75 @@
+"""One world's verdict over time: when a new one replaces it, and when it is withdrawn."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankwatch.verdict import Verdict
+from rankwatch.watch.evidence import Finding
+
+_CONFIRM = 0.2
+_CONFIRM_PROVISIONAL = 1.0
+_NOTHING = Verdict("none", "")
+
+
+def identity(verdict: Verdict) -> tuple[object, ...]:
+    return verdict.cause, verdict.culprits, verdict.proven
+
+
+@dataclass
+class Attempt:
+    """`finding` is what the evidence says now. It is `announced` once it has stood for a moment."""
+
+    finding: Finding | None = None
+    announced: Verdict | None = None
+    stands_since: float = 0.0
+    is_live: bool = False
+    """The last look found it too. Otherwise it is remembered from before the world fell apart."""
+    is_falling: bool = False
+    suspicion: Finding | None = None
+    """What the verdict would be with little patience. It stands in if the wait is cut short."""
+
+    def update(self, fresh: Finding, *, falling: bool) -> None:
+        """`falling`: a call has failed, or a rank has died or been told to. Waits then end without being resolved."""
+        self.is_falling = falling
+        held = self.finding
+        if falling and self.suspicion and not fresh.verdict.proven and not (held and _names_someone(held.verdict)):
+            best = self.suspicion
+        else:
+            best = fresh if held is None or _replaces(fresh.verdict, held.verdict, falling=falling) else held
+        if held is None or identity(best.verdict) != identity(held.verdict):
+            self.stands_since = fresh.evidence.now
+        self.finding, self.is_live = best, identity(best.verdict) == identity(fresh.verdict)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.finding.verdict if self.finding else _NOTHING
+
+    @property
+    def is_pending(self) -> bool:
+        return identity(self.announced or _NOTHING) != identity(self.verdict)
+
+    @property
+    def is_hung(self) -> bool:
+        return self.is_live and self.verdict.proven and bool(self.verdict.waiting)
+
+    def has_news(self, now: float) -> bool:
+        patience = _CONFIRM_PROVISIONAL if self.verdict.provisional else _CONFIRM
+        return self.is_pending and now - self.stands_since >= patience
+
+
+def _names_someone(verdict: Verdict) -> bool:
+    return verdict.cause not in ("none", "unknown")
+
+
+def _replaces(fresh: Verdict, held: Verdict, *, falling: bool) -> bool:
+    if not held.proven:
+        cut_short = falling and bool(held.waiting) and _names_someone(held) and identity(fresh) != identity(held)
+        return fresh.proven or not cut_short
+    if not fresh.proven:
+        # A cycle that dissolves with no failure was none, whatever the proof said. Other faults have happened for good.
+        return held.cause == "deadlock" and not falling and not fresh.is_fault
+    if held.sites and not fresh.sites:
+        return False  # the ring has moved on, and less is known now
+    same_fault = held.provisional and fresh.heading == held.heading
+    return same_fault or fresh.since is None or held.since is None or fresh.since <= held.since

@@ -1,0 +1,58 @@
+"""What the job needs from its watcher: a spool, and the variables that lead each Python to it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shlex
+import shutil
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from rankwatch.journal import spool
+
+_BOOT = str(Path(__file__).parents[1] / "record" / "boot")
+
+
+class Spool:
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="rankwatch-"))
+        self._lock = os.open(self.path / spool.LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def environment(self) -> dict[str, str]:
+        theirs = [entry for entry in [os.environ.get("PYTHONPATH")] if entry]
+        ours = {spool.VARIABLE: str(self.path), spool.BOOT_VARIABLE: _BOOT}
+        return {**os.environ, **ours, "PYTHONPATH": os.pathsep.join([_BOOT, *theirs])}
+
+    def note_status(self, pid: int, status: int) -> None:
+        with contextlib.suppress(OSError), open(self.path / f"{pid}{spool.FATE}", "r+") as fate:
+            fate.seek(0, os.SEEK_END)
+            fate.write(f"status {status} {time.monotonic()}\n")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def install_hint(framework: str, python: str) -> str:
+    """The names are not on PyPI, so the command names the place that this rankwatch came from."""
+    origin = json.loads(metadata.distribution("rankwatch").read_text("direct_url.json") or "{}")
+    url, adapter = origin.get("url", ""), f"rankwatch-{framework}"
+    path = Path(unquote(urlsplit(url).path))
+    if "vcs_info" in origin:
+        base = f"git+{url}@{origin['vcs_info']['commit_id']}#subdirectory=packages/"
+        sources = [base + "rankwatch", base + adapter]
+    elif "dir_info" in origin:
+        sources = [str(path), str(path.with_name(adapter))]
+    elif url.startswith("file:"):
+        sources = [str(path), str(path.with_name(path.name.replace("rankwatch", adapter.replace("-", "_"), 1)))]
+    else:
+        sources = ["CHECKOUT/packages/rankwatch", f"CHECKOUT/packages/{adapter}"]
+    command = shlex.join([python, "-m", "pip", "install", *sources])
+    return f"{python} imports {framework} and lacks {adapter}. Install it with: {command}"

@@ -1,0 +1,113 @@
+"""What the watcher knew at one instant. With the journals, it gives the same snapshot on any machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from rankwatch.diagnose.judge import judge
+from rankwatch.journal.reader import JournalReader
+from rankwatch.plugins import Plugins
+from rankwatch.snapshot import Ending, RankState, Snapshot, ThreadStack
+from rankwatch.verdict import Verdict
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a rank's journal cannot say about it."""
+
+    rank: int
+    journal: str
+    world: int | None
+    """Which of the journal's worlds this is. None for a process that has yet to join."""
+    host: str = ""
+    pid: int = 0
+    steady_for: float = 0.0
+    stopped: bool = False
+    told_to_end_at: float | None = None
+    ending: Ending | None = None
+    stacks: tuple[ThreadStack, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    size: int
+    members: tuple[Member, ...]
+    now: float
+    stall_after: float
+    awake_since: float = 0.0
+    sources: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    attempt: str = ""
+    final: bool = False
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A verdict, with all that it rests on."""
+
+    verdict: Verdict
+    evidence: Evidence
+    journals: Mapping[str, tuple[bytes, ...]]
+
+    def stamped(self, attempt: str, notes: tuple[str, ...], *, final: bool) -> Finding:
+        return Finding(
+            replace(self.verdict, attempt=attempt, notes=(*notes, *self.verdict.notes), final=final),
+            replace(self.evidence, attempt=attempt, notes=notes, final=final),
+            self.journals,
+        )
+
+
+def weigh(
+    evidence: Evidence, readers: Mapping[str, JournalReader], sources: Mapping[str, str], plugins: Plugins
+) -> Finding:
+    used = [(member, readers[member.journal]) for member in evidence.members]
+    verdict = judge(snapshot(evidence, readers, sources), plugins)
+    damage = tuple(line for _, reader in used for line in reader.damage)
+    return Finding(
+        replace(verdict, notes=(*verdict.notes, *damage)),
+        replace(evidence, sources=dict(sources)),
+        {name: parts for _, reader in used for name, parts in reader.files().items()},
+    )
+
+
+def snapshot(evidence: Evidence, readers: Mapping[str, JournalReader], sources: Mapping[str, str]) -> Snapshot:
+    used = [(member, readers[member.journal]) for member in evidence.members]
+    uncounted = frozenset(
+        reader.notes.tables.groups[number].key
+        for member, reader in used
+        for number in reader.notes.uncounted
+        if member.world is not None and reader.notes.group_worlds.get(number) == member.world
+    )
+    ranks = {member.rank: _state(member, reader) for member, reader in used}
+    return Snapshot(evidence.size, ranks, evidence.now, evidence.stall_after, evidence.awake_since, uncounted, sources)
+
+
+def _state(member: Member, reader: JournalReader) -> RankState:
+    notes, ring = reader.notes, reader.ring
+    groups = {
+        number: notes.tables.groups[number] for number, world in notes.group_worlds.items() if world == member.world
+    }
+    # The notes are read after the ring, which must have caught up with a close before silence proves anything.
+    closed = {groups[n].key: at for n, (at, issued) in notes.closed.items() if n in groups and issued <= ring.issued}
+    return RankState(
+        rank=member.rank,
+        tasks=reader.history(member.world),
+        heads={} if member.world is None else ring.heads.get(member.world, {}),
+        groups=tuple(groups.values()),
+        closed=closed,
+        host=member.host,
+        pid=member.pid,
+        complete=not ring.gave_up and not reader.damage,
+        overflowed=ring.overflowed,
+        steady_for=member.steady_for,
+        free_threads=ring.free_threads,
+        polled_at=ring.polled_at,
+        stopped=member.stopped,
+        told_to_end_at=member.told_to_end_at,
+        ending=member.ending,
+        stacks=member.stacks,
+    )

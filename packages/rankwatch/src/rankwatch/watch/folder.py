@@ -1,0 +1,163 @@
+"""The run folder: verdicts for people and programs, and the evidence behind each."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from rankwatch.hookspecs import Report
+from rankwatch.watch.evidence import Finding
+
+T = TypeVar("T")
+
+FORMAT = 1
+RUN = "run.json"
+VERDICT = "verdict.json"
+EVIDENCE = "evidence.json"
+ATTEMPTS = "attempts"
+LARGEST = 64 * 1024 * 1024
+
+
+class UnreadableError(Exception):
+    """Its message names the file and the cause."""
+
+
+@dataclass(frozen=True)
+class Run:
+    attempt: str = ""
+    """The attempt that verdict.json describes; empty until there is one."""
+    spool: str = ""
+    """Where the journals are for as long as the watcher has not finished."""
+    stall_after: float = 60.0
+    format: int = FORMAT
+
+
+class RunFolder:
+    """Each method may raise OSError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: int | None = None
+        self._mine: set[str] = set()
+
+    def open(self, run: Run) -> None:
+        """An earlier run's verdict must not pass for this one's, and must not be lost."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.path, os.O_RDONLY)
+        if not self._shared():
+            verdict = self.path / VERDICT
+            if verdict.is_file():
+                if any(other.read_bytes() == verdict.read_bytes() for other in self.path.glob("verdict-*.json")):
+                    verdict.unlink()
+                else:
+                    verdict.rename(self.path / f"verdict-before-{time.time_ns()}.json")
+            self._write(self.path / RUN, [_encode(run)])
+
+    def new_attempt(self) -> str:
+        (self.path / ATTEMPTS).mkdir(parents=True, exist_ok=True)
+        number = max(map(int, attempts(self.path)), default=0)
+        while True:
+            number += 1
+            if not (self.path / f"verdict-{number}.json").exists():
+                with contextlib.suppress(FileExistsError):  # another watcher was quicker
+                    (self.path / ATTEMPTS / str(number)).mkdir()
+                    self._mine.add(str(number))
+                    return str(number)
+
+    def store(self, finding: Finding, reports: Iterable[Report], run: Run | None) -> None:
+        """With `run`, this is the attempt that the folder as a whole describes.
+
+        The verdict is small, and is written even when the disk has no room for the evidence.
+        """
+        name = finding.verdict.attempt
+        folder = self.path / ATTEMPTS / name
+        try:
+            if run or finding.verdict.is_fault:
+                for file, parts in finding.journals.items():
+                    self._write(folder / file, parts)
+                self._write(folder / EVIDENCE, [_encode(finding.evidence)])
+        except OSError:
+            for file in finding.journals:
+                (folder / file).unlink(missing_ok=True)
+            raise
+        finally:
+            on_top = run is not None and not self._would_hide_a_fault(finding)
+            if run and on_top:
+                self._write(self.path / RUN, [_encode(run)])
+            for report in sorted(reports, key=lambda report: report.name == VERDICT):
+                plain, text = Path(Path(report.name).name), [report.text.encode(errors="backslashreplace")]
+                self._write(self.path / plain.with_stem(f"{plain.stem}-{name}"), text)
+                if on_top:
+                    self._write(self.path / plain, text)
+
+    def _shared(self) -> bool:
+        """Whether another watcher is using the folder. From here on, this one is."""
+        assert self._lock is not None
+        shared = False
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            shared = isinstance(error, BlockingIOError)
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        return shared
+
+    def _would_hide_a_fault(self, finding: Finding) -> bool:
+        """A watcher that saw part of a world, and can name no one, yields to one that could."""
+        verdict = finding.verdict
+        if verdict.coverage.seen == verdict.coverage.expected > 0 or verdict.culprits:
+            return False
+        with contextlib.suppress(UnreadableError):
+            other = load(self.path / VERDICT, _Headline, 1)
+            return bool(other.culprits) and other.attempt not in self._mine
+        return False
+
+    def _write(self, path: Path, parts: Iterable[bytes]) -> None:
+        draft = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
+        try:
+            with open(draft, "wb") as file:
+                file.writelines(parts)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class _Headline:
+    attempt: str = ""
+    culprits: tuple[int, ...] = ()
+
+
+def attempts(folder: Path) -> list[str]:
+    return sorted((path.name for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()), key=int)
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), indent=1).encode() + b"\n"
+
+
+def load(path: Path, kind: type[T], newest: int) -> T:
+    try:
+        if not path.is_file():
+            raise UnreadableError(f"{path} is missing")
+        if path.stat().st_size > LARGEST:
+            raise UnreadableError(f"{path} is larger than {LARGEST >> 20} MB")
+        fields = json.loads(path.read_bytes())
+        if isinstance(fields, dict) and fields.get("format") not in range(1, newest + 1):
+            raise UnreadableError(f"{path} has format {fields.get('format')!r}; this rankwatch reads up to {newest}")
+        return msgspec.convert(fields, kind)
+    except OSError as error:
+        raise UnreadableError(f"cannot read {path}: {error.strerror}") from error
+    except RecursionError as error:
+        raise UnreadableError(f"{path} is nested too deeply") from error
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UnreadableError(f"{path} is damaged: {error}") from error

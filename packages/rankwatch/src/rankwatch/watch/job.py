@@ -1,0 +1,124 @@
+"""The job's processes: starting the command, passing signals on, and ending all of it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import psutil
+
+from rankwatch.journal import spool
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_SET_CHILD_SUBREAPER = 36
+_TERM_PATIENCE = 5.0
+_KILL_PATIENCE = 10.0
+
+
+class Job:
+    """It shares the watcher's terminal and process group, as it would share the shell's.
+
+    Make it before any thread: the signals must be blocked on all of them.
+    """
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], reaped: Callable[[int, int], None]) -> None:
+        self.status: int | None = None
+        """As a shell reports it: 128 + N for signal N."""
+        self._reaped = reaped
+        self._signals = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._signals, signal.SIGCHLD})
+        # Orphans become our children, so that none is lost: torchrun gives each rank a session of its own.
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._older = set(psutil.Process().children(recursive=True))
+        defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # which Python ignores
+        self.pid = os.posix_spawnp(command[0], list(command), env, setsigmask=mask, setsigdef=defaults)
+        self._witness = _Witness()
+
+    def wait(self, timeout: float) -> int | None:
+        """Reap what has ended, and return a signal for the job if one comes."""
+        info = signal.sigtimedwait({*self._signals, signal.SIGCHLD}, timeout)
+        self._reap()
+        return info.si_signo if info and info.si_signo in self._signals else None
+
+    def forward(self, number: int) -> None:
+        """Deliver a signal once. A second Ctrl-C or SIGTERM cuts many a job's last checkpoint short."""
+        if self._witness.got(number):
+            self._witness.dismiss()
+            self._witness = _Witness()
+        elif number == signal.SIGINT:  # as a terminal would: a shell does not pass it on
+            for process in self.processes():
+                with contextlib.suppress(OSError):
+                    if process.pid == self.pid or os.getpgid(process.pid) == os.getpgrp():
+                        os.kill(process.pid, number)
+        elif self.status is None:
+            os.kill(self.pid, number)
+        if number in ENDING:
+            _send(self.processes(), signal.SIGCONT, only_stopped=True)
+
+    def processes(self) -> list[psutil.Process]:
+        found = psutil.Process().children(recursive=True)
+        return [process for process in found if process.pid != self._witness.pid and process not in self._older]
+
+    def end(self) -> None:
+        """End every process of the job: politely, then not."""
+        told: set[psutil.Process] = set()
+        started = time.monotonic()
+        while (left := self.processes()) and time.monotonic() - started < _TERM_PATIENCE + _KILL_PATIENCE:
+            if time.monotonic() - started > _TERM_PATIENCE:
+                _send(left, signal.SIGKILL)
+            for number in (signal.SIGTERM, signal.SIGCONT):
+                _send([process for process in left if process not in told], number)
+            told.update(left)
+            self.wait(0.05)
+
+    def close(self) -> None:
+        self._witness.dismiss()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                self._reaped(pid, status)
+                if pid == self.pid:
+                    code = os.waitstatus_to_exitcode(status)
+                    self.status = code if code >= 0 else 128 - code
+
+
+def _send(processes: Sequence[psutil.Process], number: int, *, only_stopped: bool = False) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if not only_stopped or process.status() == psutil.STATUS_STOPPED:
+                process.send_signal(number)
+
+
+class _Witness:
+    """An idle process beside the job, with the signals blocked. One that is pending there has reached the job too."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+        read, self._leash = os.pipe()
+        quiet = [(os.POSIX_SPAWN_DUP2, read, 0), (os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)]
+        command = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)  # rankwatch"]
+        with contextlib.suppress(OSError):
+            self.pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=quiet)
+        os.close(read)
+
+    def got(self, number: int) -> bool:
+        time.sleep(0.05)  # a scheduler signals a job's processes one by one
+        with contextlib.suppress(OSError):
+            return number in spool.signal_mask(self.pid, "ShdPnd")
+        return False
+
+    def dismiss(self) -> None:
+        os.close(self._leash)
+        with contextlib.suppress(OSError):
+            if self.pid and os.waitpid(self.pid, os.WNOHANG)[0] == 0:
+                os.kill(self.pid, signal.SIGKILL)
+                os.waitpid(self.pid, 0)

@@ -1,0 +1,169 @@
+"""One process that has left a journal, seen from outside: whether it lives, and how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+import time
+from pathlib import Path
+
+from rankwatch.journal import dumps, spool
+from rankwatch.journal.notes import Exit, ProcessInfo
+from rankwatch.journal.reader import JournalReader
+from rankwatch.snapshot import Ending, ThreadStack
+
+TOLD_FOR = 300.0
+"""A rank that outlives a signal by this long has shrugged it off."""
+_STATUS_PATIENCE = 0.7
+_WORD_PATIENCE = 1.5
+_DUMP_TAIL = 256 * 1024
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
+
+
+class Watched:
+    def __init__(self, folder: Path, reader: JournalReader, info: ProcessInfo) -> None:
+        self.reader = reader
+        self.info = info
+        self.stem = folder / reader.name
+        self.stopped = False
+        self.gone_at: float | None = None
+        self.status: int | None = None
+        self.reaped = False
+        """A Python parent has collected its status, as launchers do."""
+        self.steady_for = 0.0
+        self.polled_at = 0.0
+        self.stacks: tuple[ThreadStack, ...] = ()
+        self.visible = (info.boot, info.pid_namespace) == spool.place()
+        self._fate = folder / f"{info.pid}{spool.FATE}"
+        self._signals: list[tuple[float, int]] = []
+        self._crash: dumps.Crash | None = None
+        self._word_seen_at: float | None = None
+        self._alive_at = info.started_at
+        self._steady_since = time.monotonic()
+        self._pidfd: int | None = None
+        if self.visible:
+            with contextlib.suppress(OSError, AttributeError):
+                self._pidfd = os.pidfd_open(info.pid)
+
+    @property
+    def settled(self) -> bool:
+        """Nothing more can be learned of it."""
+        return self.gone_at is not None and self.polled_at - self.gone_at > 2 * _STATUS_PATIENCE
+
+    def alive_after(self, instant: float) -> bool:
+        word, joined = self._word(), (join.at for join in self.reader.notes.joins.values())
+        return self.gone_at is None or max([self._alive_at, *joined, word.at if word else 0.0]) > instant
+
+    def poll(self) -> None:
+        """Life first, then the journal: that of a process which was already gone is complete."""
+        if self.settled:
+            return
+        was_gone, self.polled_at = self.gone_at is not None, time.monotonic()
+        self._probe()
+        self._read_fate()
+        if not was_gone:
+            before = self.reader.ring.revision
+            self.reader.read(afresh=self.gone_at is not None)
+            if self.reader.ring.revision != before:
+                self._steady_since = time.monotonic()
+            if self.gone_at is not None:
+                self._crash = dumps.crash(self.dump_tail())
+        self.steady_for = max(0.0, self.polled_at - self._steady_since)
+        if self._word() and self._word_seen_at is None:
+            self._word_seen_at = self.polled_at
+        if self.settled:
+            self.close()
+
+    def told_to_end_at(self, interrupted_at: float | None) -> float | None:
+        end = self.gone_at or self.polled_at
+        sent = [*self._signals, *([(interrupted_at, 0)] if interrupted_at else [])]
+        fatal = os.WTERMSIG(self.status) if self.status and os.WIFSIGNALED(self.status) else None
+        if fatal in (signal.SIGKILL, signal.SIGSEGV) and all(number not in (0, fatal) for _, number in sent):
+            end -= 1.0  # a launcher also signals a rank that is dying already
+        return min((at for at, _ in sent if end - TOLD_FOR < at <= end), default=None)
+
+    def ending(self, *, last_chance: bool = False) -> Ending | None:
+        word = self._word()
+        known = self.status is not None or (self.gone_at is not None and (last_chance or self._waited(self.gone_at)))
+        if not known and not (word and (word.certain or self._waited(self._word_seen_at, _WORD_PATIENCE))):
+            return None
+        code = None if self.status is None else os.waitstatus_to_exitcode(self.status)
+        at = self.gone_at or self.polled_at
+        if word and word.code and code != 0:
+            return Ending(word.at, code if code and code > 0 else word.code, raised=word.raised, stack=word.stack)
+        if (code is not None and code < 0) or (code is None and self._crash):
+            if word and any(number == -(code or 0) for _, number in self._signals):
+                return Ending(word.at, word.code, stack=word.stack)  # it had finished, and was slow to go
+            crash = self._crash or dumps.Crash("", (), native_thread=False)
+            name = _signal_name(-code) if code else crash.signal
+            return Ending(at, signal=name, stack=crash.stack, native_thread=crash.native_thread)
+        if word:
+            same = code is None or code == word.code
+            return Ending(word.at, word.code if code is None else code, stack=word.stack if same else ())
+        return Ending(at, code, vanished=code is None)
+
+    def dump_tail(self, start: int = 0) -> str:
+        with contextlib.suppress(OSError), open(f"{self.stem}{spool.DUMP}", "rb") as dump:
+            dump.seek(max(start, os.fstat(dump.fileno()).st_size - _DUMP_TAIL))
+            return dump.read().decode(errors="replace")
+        return ""
+
+    def close(self) -> None:
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+            self._pidfd = None
+
+    def remove_files(self) -> None:
+        self.close()
+        for path in (str(self._fate), *(f"{self.stem}{suffix}" for suffix in (spool.NOTES, spool.RING, spool.DUMP))):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def _word(self) -> Exit | None:
+        word = self.reader.notes.exit
+        return word if word and (self.gone_at or word.issued <= self.reader.ring.issued) else None
+
+    def _waited(self, since: float | None, patience: float = _STATUS_PATIENCE) -> bool:
+        return since is not None and self.polled_at - since >= patience
+
+    def _probe(self) -> None:
+        if not self.visible:
+            return
+        status = spool.process_status(self.info.pid)
+        same = status is not None and status.start_ticks == self.info.start_ticks
+        self.stopped = status is not None and same and status.state in "Tt"
+        if status is None or not same or status.state in "ZX":
+            self.gone_at = self.gone_at or self.polled_at
+            if self.status is None:
+                self.status = (status.exit_status or None) if status and same else self._status_from_kernel()
+        else:
+            self._alive_at = self.polled_at
+
+    def _status_from_kernel(self) -> int | None:
+        """Linux 6.15 and later keep it for a process that a shell or mpiexec has reaped."""
+        if self._pidfd is not None:
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                mask, status = _PIDFD_INFO.unpack(reply)
+                return int(status) if mask & _PIDFD_INFO_EXIT else None
+        return None
+
+    def _read_fate(self) -> None:
+        signals = []
+        with contextlib.suppress(OSError, ValueError):
+            for event, value, at in map(bytes.split, self._fate.read_bytes().splitlines()):
+                if float(at) < self.info.started_at:
+                    continue  # an earlier process with this pid
+                if event == b"signal":
+                    signals.append((float(at), int(value)))
+                elif not self.reaped and (os.WIFEXITED(int(value)) or os.WIFSIGNALED(int(value))):
+                    self.status, self.reaped = int(value), True
+                    self.gone_at = min(self.gone_at or self.polled_at, float(at))
+        self._signals = signals or self._signals
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

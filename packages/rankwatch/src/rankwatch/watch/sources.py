@@ -1,0 +1,42 @@
+"""The job's source files, read only if a rule asks for them."""
+
+from __future__ import annotations
+
+import os
+import tokenize
+from collections.abc import Iterator, Mapping
+
+LARGEST = 1024 * 1024
+_MOST_FILES = 32
+
+
+class Sources(Mapping[str, str]):
+    """Iterating gives the files that have been read, which are those that the run folder keeps."""
+
+    def __init__(self, started_at: float) -> None:
+        self._started_at = started_at
+        self._texts: dict[str, str | None] = {}
+
+    def __getitem__(self, file: str) -> str:
+        if file not in self._texts and len(self._texts) < _MOST_FILES:
+            self._texts[file] = self._read(file)
+        text = self._texts.get(file)
+        if text is None:
+            raise KeyError(file)
+        return text
+
+    def __iter__(self) -> Iterator[str]:
+        return (file for file, text in self._texts.items() if text is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _read(self, file: str) -> str | None:
+        try:
+            # A file that was edited since the ranks started would show the wrong lines.
+            if not os.path.isfile(file) or os.path.getsize(file) > LARGEST or os.path.getmtime(file) > self._started_at:
+                return None
+            with tokenize.open(file) as source:
+                return source.read()
+        except (OSError, SyntaxError, ValueError):
+            return None

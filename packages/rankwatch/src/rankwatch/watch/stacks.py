@@ -1,0 +1,97 @@
+"""The live stacks of a rank and its workers: by py-spy, or by faulthandler where ptrace is denied."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from rankwatch.journal import dumps, spool
+from rankwatch.snapshot import ThreadStack
+from rankwatch.stack import Frame, without_ours
+from rankwatch.watch.process import Watched
+
+_MOST_WORKERS = 16
+_SPY_TIMEOUT = 5.0
+_ANSWER_TIMEOUT = 0.6
+_BUDGET = 10.0
+
+
+def take(rank: Watched, others: Mapping[int, Watched], *, may_signal: bool) -> tuple[ThreadStack, ...]:
+    """Nothing here pauses the rank. A signal is the last resort, for one that holds the GIL or has no monitor."""
+    if not rank.visible:
+        return _ask(rank)
+    deadline = time.monotonic() + _BUDGET
+    stacks = _spy(rank.info.pid) or _ask(rank) or (_signal(rank.info.pid, rank) if may_signal else ())
+    if any("/utils/data/" in frame.file for thread in stacks for frame in thread.stack):
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(rank.info.pid).children(recursive=True)[:_MOST_WORKERS]:
+                if time.monotonic() < deadline:
+                    owner = others.get(child.pid, rank)  # a forked worker answers in its parent's file
+                    stacks += _spy(child.pid) or (_signal(child.pid, owner) if may_signal else ())
+    return stacks
+
+
+def _spy(pid: int) -> tuple[ThreadStack, ...]:
+    program = shutil.which("py-spy", path=os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", ""))))
+    command = [str(program), "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    try:
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_SPY_TIMEOUT, check=False)
+        threads, folder = json.loads(done.stdout), os.readlink(f"/proc/{pid}/cwd")
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return ()
+
+    def frame(fields: dict[str, object]) -> Frame:
+        file = str(fields["filename"])
+        path = file if file.startswith("<") else os.path.normpath(os.path.join(folder, file))
+        return Frame(path, int(str(fields["line"])), str(fields["name"]))
+
+    stacks = [without_ours(map(frame, reversed(thread["frames"]))) for thread in threads]
+    named = (n for n, thread in enumerate(threads) if thread["thread_name"] == "MainThread")
+    main = next(named, len(threads) - 1)
+    return tuple(ThreadStack(pid, stack, n == main) for n, stack in enumerate(stacks) if stack)
+
+
+def _ask(rank: Watched) -> tuple[ThreadStack, ...]:
+    if not rank.reader.notes.joins or rank.stopped:
+        return ()
+    request, start = Path(f"{rank.stem}{spool.ASK}"), _dump_size(rank)
+    with contextlib.suppress(OSError):
+        request.touch()
+        deadline = time.monotonic() + _ANSWER_TIMEOUT
+        while request.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        request.unlink(missing_ok=True)
+    return _answer(rank.info.pid, rank, start)
+
+
+def _signal(pid: int, owner: Watched) -> tuple[ThreadStack, ...]:
+    start = _dump_size(owner)
+    joins = list(owner.reader.notes.joins.values()) if pid == owner.info.pid else []
+    with contextlib.suppress(OSError, AttributeError):
+        if not owner.stopped and owner.reader.notes.process and dumps.SIGNAL in spool.signal_mask(pid, "SigCgt"):
+            # At the monitor's thread if there is one, so that no system call of the job's is interrupted.
+            ctypes.CDLL(None).tgkill(pid, joins[-1].monitor_thread if joins else pid, dumps.SIGNAL)
+            time.sleep(0.2)
+    return _answer(pid, owner, start)
+
+
+def _dump_size(owner: Watched) -> int:
+    with contextlib.suppress(OSError):
+        return os.path.getsize(f"{owner.stem}{spool.DUMP}")
+    return 0
+
+
+def _answer(pid: int, owner: Watched, start: int) -> tuple[ThreadStack, ...]:
+    stacks = [stack for _, stack in dumps.threads(owner.dump_tail(start))]
+    # The monitor's own stack is left with the standard library's frames alone.
+    return tuple(ThreadStack(pid, stack, stack is stacks[-1]) for stack in stacks if stack)

@@ -1,0 +1,78 @@
+"""Judging again what a watcher stored, or what a job's ranks left behind when their watcher was killed."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rankwatch.diagnose.cycles import STEADY
+from rankwatch.journal import spool
+from rankwatch.journal.reader import JournalReader
+from rankwatch.plugins import Plugins
+from rankwatch.verdict import Verdict
+from rankwatch.watch import evidence, folder
+from rankwatch.watch.evidence import Evidence
+from rankwatch.watch.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
+from rankwatch.watch.roster import Roster
+from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
+
+
+def analyze(path: Path, plugins: Plugins) -> Verdict:
+    """`path` is a run folder, one of its attempts, a file in either, or a spool."""
+    if not path.exists():
+        raise UnreadableError(f"{path} does not exist")
+    if path.is_file():
+        earlier = path.parent / ATTEMPTS / path.stem.rpartition("-")[2]
+        if path.name in (RUN, EVIDENCE, folder.VERDICT, "report.txt") or earlier.is_dir():
+            path = earlier if earlier.is_dir() else path.parent
+        else:
+            raise UnreadableError(f"{path} is not part of a run folder; pass the --dir of `rankwatch run`")
+    if (path / EVIDENCE).exists():
+        return _from_evidence(path, plugins)
+    if (path / RUN).exists():
+        run = folder.load(path / RUN, Run, folder.FORMAT)
+        if run.attempt.isdecimal():
+            return _from_evidence(path / ATTEMPTS / run.attempt, plugins)
+        if run.spool and Path(run.spool).is_dir():
+            return _from_spool(Path(run.spool), plugins, run.stall_after)
+        raise UnreadableError(f"{path} holds no rank: its watcher has not finished, and stored nothing so far")
+    if stored := [name for name in folder.attempts(path) if (path / ATTEMPTS / name / EVIDENCE).exists()]:
+        return _from_evidence(path / ATTEMPTS / stored[-1], plugins)
+    if path.parent.name == ATTEMPTS:
+        raise UnreadableError(f"{path / EVIDENCE} is missing; evidence is kept for faults and for the last attempt")
+    if any(path.glob(f"*{spool.NOTES}")):
+        return _from_spool(path, plugins, IMPATIENCE)
+    raise UnreadableError(f"{path} holds no rank: it has no {RUN} and no journal")
+
+
+def _from_evidence(path: Path, plugins: Plugins) -> Verdict:
+    stored = folder.load(path / EVIDENCE, Evidence, evidence.FORMAT)
+    readers = {member.journal: JournalReader(path, Path(member.journal).name) for member in stored.members}
+    for reader in readers.values():
+        reader.read()
+    lost = {name for name, reader in readers.items() if reader.notes.process is None}
+    losses = [line for name in sorted(lost) for line in readers[name].damage or [f"journal {name}.notes is empty"]]
+    # How a rank ended is known without its journal.
+    members = tuple(member for member in stored.members if member.journal not in lost or member.ending)
+    if len(lost) == len(readers):
+        raise UnreadableError("; ".join([f"{path} holds no rank", *stored.notes, *losses]))
+    finding = evidence.weigh(replace(stored, members=members), readers, stored.sources, plugins)
+    verdict = finding.stamped(stored.attempt, stored.notes, final=stored.final).verdict
+    return replace(verdict, notes=tuple(dict.fromkeys((*verdict.notes, *losses))))
+
+
+def _from_spool(path: Path, plugins: Plugins, stall_after: float) -> Verdict:
+    roster = Roster(path, owned=False)
+    watchdog = Watchdog(roster, plugins, stall_after)
+    try:
+        watchdog.tick()
+        time.sleep(STEADY + 0.1)
+        watchdog.tick()
+        watchdog.tick(last=True)
+    finally:
+        roster.close()
+    case = watchdog.current()
+    if case is None or case.attempt.finding is None:
+        raise UnreadableError("; ".join([f"{path} holds no rank of this machine", *roster.warnings()]))
+    return case.attempt.finding.stamped("", tuple(roster.warnings()), final=False).verdict
