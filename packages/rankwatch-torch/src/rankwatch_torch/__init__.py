@@ -1,0 +1,1 @@
+"""The PyTorch adapter of rankwatch. Importing this package does not import torch."""

@@ -1,0 +1,36 @@
+"""Putting the adapter's parts in place."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+
+from rankwatch.record import Patches, Recorder
+from rankwatch_torch import private
+from rankwatch_torch.backward import Backward
+from rankwatch_torch.graphs import Graphs
+from rankwatch_torch.groups import Groups
+from rankwatch_torch.kernels import Kernels
+from rankwatch_torch.works import Works
+
+
+class _CompilerProofPatches(Patches):
+    def adopt(self, wrapper: object) -> None:
+        private.hide_from_compiler(wrapper)
+
+
+def install(recorder: Recorder, undo: ExitStack) -> None:
+    """torch is still being imported here. All but the groups wait for the first world, which a launcher never joins."""
+    patches = _CompilerProofPatches()
+    undo.callback(patches.undo)
+
+    @functools.cache
+    def install_the_rest() -> None:
+        works = Works(recorder)
+        works.install(patches)
+        graphs = Graphs(recorder, works)
+        graphs.install(patches)
+        Kernels(recorder, groups, works, graphs, Backward(recorder, works)).install(patches, undo)
+
+    groups = Groups(recorder, before_join=install_the_rest)
+    groups.install(patches)

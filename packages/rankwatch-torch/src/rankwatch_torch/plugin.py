@@ -1,0 +1,44 @@
+"""The hooks. Every Python of a watched job loads this file, so torch is imported only once the job has done so."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+from rankwatch import Adapter, hookimpl
+from rankwatch.record import Recorder
+
+RANKWATCH_API = 1
+
+# gloo, and c10d's own checks, raise plain RuntimeErrors.
+_COMM_MESSAGE = re.compile(
+    r"/gloo/|Connection (closed|reset) by peer|Timed out waiting|Operation timed out|pair closure"
+    r"|NCCL communicator|monitoredBarrier|mismatch between collectives"
+)
+_installed = contextlib.ExitStack()
+
+
+@hookimpl
+def rankwatch_adapter() -> Adapter:
+    return Adapter("torch", "torch.distributed.distributed_c10d")
+
+
+@hookimpl
+def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
+    if framework == "torch":
+        from rankwatch_torch import instrument
+
+        instrument.install(recorder, _installed)
+
+
+@hookimpl
+def rankwatch_uninstrument(framework: str) -> None:
+    if framework == "torch":
+        _installed.close()
+
+
+@hookimpl
+def rankwatch_is_comm_error(error: BaseException) -> bool:
+    if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
+        return True
+    return type(error) is RuntimeError and _COMM_MESSAGE.search(str(error)) is not None
