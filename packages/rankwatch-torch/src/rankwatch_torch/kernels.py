@@ -91,10 +91,11 @@ class Kernels:
         error: BaseException | None,
     ) -> None:
         boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else c10d.Work.unbox(boxed)
         if error is not None:
             self._recorder.fail(record, error)
         elif record.stream and device is None:
-            self._recorder.started(record, None, waits_seen=boxed is not None)
+            self._recorder.started(record, None, waits_seen=work is not None)
         elif batch and device:
             batch.records.append(record)
             batch.device = device
@@ -102,7 +103,7 @@ class Kernels:
         else:
             flight = Flight([record], device)
             with private.plain_tensors():
-                self._works.launched(flight, None if boxed is None else c10d.Work.unbox(boxed), calls.tensors(outputs))
+                self._works.launched(flight, work, calls.tensors(outputs))
             self._backward.launched(flight)
 
     def _start_batch(self, group: Any, *_args: object, **_kwargs: object) -> After:

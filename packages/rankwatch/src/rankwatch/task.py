@@ -115,6 +115,8 @@ class CommTask:
     digest: int = 0
     """A checksum of the arguments that must agree, over its channel up to this task."""
     stack: Stack = ()
+    waits_at: Stack = ()
+    """Where a thread waited for it, if that wait lasted."""
     handling: Raised | None = None
     """The exception that was being handled when the call was made."""
     main_thread: bool = True

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import pairwise
 
-from rankwatch.diagnose import align, cycles, fork, source, waits, wording
+from rankwatch.diagnose import align, cycles, fork, order, source, waits, wording
 from rankwatch.diagnose.cycles import Wait
-from rankwatch.diagnose.sides import TIE, blame
+from rankwatch.diagnose.sides import TIE
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Snapshot
 from rankwatch.stack import innermost
@@ -35,7 +34,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
 def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], *, proven: bool) -> Verdict:
     tasks = [found[rank].task for rank in members]
     messages = [task for task in tasks if task.is_message]
-    cause, culprits = "deadlock", _culprits(snapshot, found, tasks)
+    cause, culprits = "deadlock", order.out_of_order(snapshot, {rank: found[rank] for rank in members})
     summary = f"{ranks(members)} wait for each other"
     advice = _GROUPS if not messages else _MESSAGES if len(messages) == len(tasks) else _MIXED
     if facing := _facing_with_other_tags(messages):
@@ -50,21 +49,24 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
         advice = f"{TIE} {advice}" if len(members) == 2 else advice
     mine = next(task for task in tasks if task.rank in culprits)
     places = wording.lines_of(sorted(tasks, key=lambda task: task.rank not in culprits))
-    frame = innermost(mine.stack)
+    frame = innermost(mine.waits_at or mine.stack)
+    details = (source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),) if frame else ()
     if other := next((task for task in tasks if align.path(task.stack) != align.path(mine.stack)), None):
         why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack)
         places[2:2] = [(site.rank, wording.frame_of(site)) for site in why.sites]
+        if why.kind == "skipped" and why.advice == fork.TOGETHER and len(culprits) < len(members):
+            details, advice = why.details, why.advice
     shown = [wait.task for wait in found.values()]
     return Verdict(
         cause,
         summary,
         proven=proven,
         culprits=culprits,
-        sites=wording.sites([*places, *wording.inside_out(mine.rank, mine.stack)]),
+        sites=wording.sites([*places[:2], (mine.rank, frame), *places[2:], *wording.inside_out(mine.rank, mine.stack)]),
         since=max(task.awaited_at or task.issued_at for task in tasks),
         waiting=tuple(sorted({*members, *waits.behind(snapshot, members)})),
         calls=wording.rows(shown, with_group=len({task.group for task in shown}) > 1),
-        details=(source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),) if frame else (),
+        details=details,
         advice=advice,
     )
 
@@ -76,39 +78,3 @@ def _facing_with_other_tags(messages: list[CommTask]) -> tuple[CommTask, CommTas
         if task.op == "send" and other and other.tag != task.tag:
             return task, other
     return None
-
-
-def _culprits(snapshot: Snapshot, found: Mapping[int, Wait], tasks: list[CommTask]) -> tuple[int, ...]:
-    members = tuple(task.rank for task in tasks)
-    messages = [task for task in tasks if task.is_message]
-    sides: dict[object, list[int]] = {}
-    if len(messages) == len(tasks):
-        for task in tasks:
-            sides.setdefault(task.op, []).append(task.rank)
-    elif messages:
-        # A message concerns two ranks. That others wait in a collective is no vote on it.
-        return tuple(sorted({rank for task in messages for rank in (task.rank, task.peer)} & set(members)))
-    else:
-        places = {(task.channel, task.seq) for task in tasks}
-        for task, _ in found.values():
-            if (task.channel, task.seq) in places:
-                sides.setdefault((task.channel, task.seq), []).append(task.rank)
-    by_count = blame(list(sides.values()))
-    if by_count.others and not (len(sides) > 2 and (odd := _out_of_habit(snapshot, tasks)) and len(odd) < len(tasks)):
-        return tuple(rank for rank in by_count.culprits if rank in members)
-    return _out_of_habit(snapshot, tasks)
-
-
-def _out_of_habit(snapshot: Snapshot, tasks: list[CommTask]) -> tuple[int, ...]:
-    """The ranks whose step from their previous call to this one is the rarest in all ranks' past."""
-    steps = {
-        state.rank: [(align.path(one.stack), align.path(other.stack)) for one, other in pairwise(state.tasks[-256:])]
-        for state in snapshot.ranks.values()
-    }
-    votes = {}
-    for task in tasks:
-        own = snapshot.ranks[task.rank].tasks
-        previous = next((other for other in reversed(own) if other.index < task.index), task)
-        step = (align.path(previous.stack), align.path(task.stack))
-        votes[task.rank] = sum(step in past for rank, past in steps.items() if rank != task.rank) > 0
-    return tuple(rank for rank, usual in votes.items() if not usual) or tuple(votes)

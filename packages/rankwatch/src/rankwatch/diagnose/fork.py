@@ -40,6 +40,8 @@ class _Side:
     """From the function in which the two stacks part, inwards."""
     guards: list[Guard]
     """Those that the other side is not under."""
+    has_way_out: bool
+    """A function that only this side is in can return before the call."""
 
     @property
     def conditions(self) -> list[Guard]:
@@ -79,7 +81,11 @@ def _sides(sources: Mapping[str, str], mine: Stack, theirs: Stack) -> tuple[_Sid
         depth += 1
     stacks = (mine[depth:], theirs[depth:])
     own, other = ([guard for frame in stack for guard in source.guards(sources, frame)] for stack in stacks)
-    return _Side(stacks[0], [g for g in own if g not in other]), _Side(stacks[1], [g for g in other if g not in own])
+    ways_out = [any(len(source.escapes(sources, frame)) > 1 for frame in stack[1:]) for stack in stacks]
+    return (
+        _Side(stacks[0], [guard for guard in own if guard not in other], ways_out[0]),
+        _Side(stacks[1], [guard for guard in other if guard not in own], ways_out[1]),
+    )
 
 
 def _kind(own: _Side, other: _Side, shift: int) -> Kind:
@@ -92,6 +98,8 @@ def _kind(own: _Side, other: _Side, shift: int) -> Kind:
         return "skipped"
     if own.guards and not own.conditions and not other.guards:
         return "overran"
+    if own.has_way_out != other.has_way_out and other.frames:
+        return "added" if own.has_way_out else "skipped"
     if shift > 0 or not other.frames:
         return "added"
     if _same_function(own.frames[0], other.frames[0]) and own.frames[0] != other.frames[0]:

@@ -126,7 +126,8 @@ def left_waiting(snapshot: Snapshot, rank: int) -> list[CommTask]:
     found = []
     for state in snapshot.ranks.values():
         tasks = sorted((*state.history.unfinished, *state.history.failed), key=lambda task: task.index)
-        found += [task for task in tasks if rank in task.peers and not is_listener(task)][:1]
+        shared = [task for task in tasks if rank in task.peers and not is_listener(task)]
+        found += sorted(shared, key=lambda task: issued(snapshot, task, rank) is not False)[:1]
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rankwatch.stack import Frame, Raised, Stack, innermost, readable
 from rankwatch.task import ANY, CommTask, GroupInfo
@@ -61,7 +62,10 @@ def rows(tasks: Iterable[CommTask], *, with_group: bool = False) -> tuple[CallRo
     alike: dict[tuple[str, str], set[int]] = {}
     for task in tasks:
         text = f"{call(task)} on {group_name(task.group)}" if with_group else call(task)
-        alike.setdefault((text, where(task.stack)), set()).add(task.rank)
+        line, wait = where(task.stack), innermost(task.waits_at)
+        if wait and task.blocked and str(wait) != line:
+            line += f", waits at {replace(wait, function='')}"
+        alike.setdefault((text, line), set()).add(task.rank)
     found = (CallRow(tuple(sorted(members)), text, line) for (text, line), members in alike.items())
     return tuple(sorted(found, key=lambda row: (-len(row.ranks), row.ranks)))
 

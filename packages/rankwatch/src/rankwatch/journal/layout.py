@@ -46,7 +46,7 @@ IDENTITY = Block("8sI")  # magic, format
 PROGRESS = Block("QQQII")  # revision, tasks issued, bytes of notes, channels in use, flags
 PULSE = Block("dQi")  # time of the last poll, revision at which threads were counted, free threads
 HEAD = Block("I12siiqQI")  # group, backend, source, destination, tag, seq, digest
-SLOT = Block("QQIIIH24s12s16s12sqiiqQIIdBBIddQQQ")  # see Record.pack
+SLOT = Block("QQIIIH24s12s16s12sqiiqQIIdBBIddQQQI")  # see Record.pack
 
 PROGRESS_AT = 64
 PULSE_AT = 128
@@ -84,6 +84,7 @@ class Record:
     changed_at: float = 0.0
     fence_stream: int = 0
     fence_index: int = 0
+    wait_site: int = 0
 
     @property
     def is_open(self) -> bool:
@@ -104,7 +105,7 @@ class Record:
             call.op.encode(), self.backend.encode(), call.dtype.encode(), call.reduce_op.encode(),
             call.count, call.root, call.peer, call.tag, *self.splits, self.issued_at,
             STATES.index(self.state), self.flags, self.thread, self.awaited_at, self.changed_at,
-            self.stream, self.fence_stream, self.fence_index,
+            self.stream, self.fence_stream, self.fence_index, self.wait_site,
         )  # fmt: skip
 
 
@@ -132,7 +133,7 @@ class Tables:
         (
             index, seq, digest, group, site, world, op, backend, dtype, reduce_op, count, root, peer, tag,
             splits_at, splits_size, splits_crc, issued_at, state, flags, thread, awaited_at, changed_at,
-            stream, fence_stream, fence_index,
+            stream, fence_stream, fence_index, wait_site,
         ) = fields  # fmt: skip
         send: tuple[int, ...] = ()
         recv: tuple[int, ...] = ()
@@ -148,7 +149,7 @@ class Tables:
             digest=digest, stack=stack, handling=handling, main_thread=bool(flags & MAIN_THREAD), thread=thread,
             issued_at=issued_at, awaited_at=awaited_at or None, changed_at=changed_at,
             blocked=bool(flags & BLOCKED), timed=bool(flags & TIMED), stream=stream, batched=bool(flags & BATCHED),
-            fence_stream=fence_stream, fence_index=fence_index,
+            fence_stream=fence_stream, fence_index=fence_index, waits_at=self.sites.get(wait_site, NO_SITE)[0],
         )  # fmt: skip
 
 

@@ -331,13 +331,23 @@ class Recorder:
             if state := probe():
                 self.finish(record, state)
         with self._lock:
+            still = self._waiting and self._ring.revision == self._ticked_at_revision
+            if still:
+                self._note_wait_sites(self._ring)
             revision, waiting = self._ring.revision, set(self._waiting.values())
-        still = waiting and revision == self._ticked_at_revision
         self._ring.pulse(self._clock(), revision, threads.free_threads(waiting) if still else -1)
         self._ticked_at_revision = revision
         self.files.answer()
         if spool.watcher_was_killed(self._folder):
             self.warn(f"the watcher is gone; the job runs on. If it hangs: rankwatch analyze {self._folder}")
+
+    def _note_wait_sites(self, ring: RingWriter) -> None:
+        """Here, so that the waits that end soon cost no walk of the stack."""
+        for record, thread in list(self._waiting.items()):
+            if record.state is not State.ISSUED and not record.wait_site:
+                record.wait_site = self._sites.of(sys._current_frames().get(thread))
+                if record.wait_site:
+                    ring.update(record)
 
     def _thread_flag(self, thread: int) -> int:
         return layout.MAIN_THREAD if thread == threading.main_thread().native_id else 0

@@ -68,3 +68,10 @@ class Sites:
             for top in filter(None, (here, on_behalf_of)):
                 self._codes.update((id(frame.f_code), frame.f_code) for frame, _ in traceback.walk_stack(top))
         return number
+
+    def of(self, frame: FrameType | None) -> int:
+        """The number of another thread's site."""
+        stack = stack_of(frame)
+        if stack not in self._numbers and len(self._numbers) < MOST_SITES:
+            self._numbers[stack] = self._notes.site(stack, None)
+        return self._numbers.get(stack, 0)

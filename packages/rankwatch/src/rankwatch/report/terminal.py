@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from rankwatch.hookspecs import Report, hookimpl
 from rankwatch.text import printable, ranks, shorten
 from rankwatch.verdict import CallRow, Verdict
@@ -11,6 +13,7 @@ RANKWATCH_API = 1
 _MOST_ROWS = 5
 _MOST_PROCESSES = 2
 _WIDEST_SOURCE = 160
+_WIDEST_PROSE = 116
 
 
 def render(verdict: Verdict, folder: str = "") -> str:
@@ -21,14 +24,18 @@ def render(verdict: Verdict, folder: str = "") -> str:
         details = [
             line
             for detail in verdict.details
-            for line in (detail.title, *(shorten(line, _WIDEST_SOURCE) for line in detail.lines))
+            for line in (*_wrap(detail.title), *(shorten(line, _WIDEST_SOURCE) for line in detail.lines))
         ]
-        closing = [verdict.advice, *notes, _footer(verdict, folder)]
+        closing = [*_wrap(verdict.advice), *notes, _footer(verdict, folder)]
         for block in (_calls(verdict), details, closing):
             lines += ["", *(f"  {line}" for line in block if line)] if any(block) else []
     else:
         lines += (f"  {note}" for note in notes)
     return "".join(printable(line).rstrip() + "\n" for line in lines)
+
+
+def _wrap(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDEST_PROSE, break_long_words=False, break_on_hyphens=False)
 
 
 def _calls(verdict: Verdict) -> list[str]:

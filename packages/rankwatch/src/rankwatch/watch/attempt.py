@@ -9,6 +9,8 @@ from rankwatch.watch.evidence import Finding
 
 _CONFIRM = 0.2
 _CONFIRM_PROVISIONAL = 1.0
+_CONFIRM_NAMELESS = 3.0
+"""Victims often end before their culprit has."""
 _NOTHING = Verdict("none", "")
 
 
@@ -55,6 +57,8 @@ class Attempt:
 
     def has_news(self, now: float) -> bool:
         patience = _CONFIRM_PROVISIONAL if self.verdict.provisional else _CONFIRM
+        if self.is_falling and self.verdict.cause == "unknown":
+            patience = _CONFIRM_NAMELESS
         return self.is_pending and now - self.stands_since >= patience
 
 
@@ -64,8 +68,8 @@ def _names_someone(verdict: Verdict) -> bool:
 
 def _replaces(fresh: Verdict, held: Verdict, *, falling: bool) -> bool:
     if not held.proven:
-        cut_short = falling and bool(held.waiting) and _names_someone(held) and identity(fresh) != identity(held)
-        return fresh.proven or not cut_short
+        cut_short = falling and _names_someone(held) and identity(fresh) != identity(held)
+        return fresh.proven or not (cut_short and (held.waiting or fresh.cause == "unknown"))
     if not fresh.proven:
         # A cycle that dissolves with no failure was none, whatever the proof said. Other faults have happened for good.
         return held.cause == "deadlock" and not falling and not fresh.is_fault
