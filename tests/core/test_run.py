@@ -1,0 +1,121 @@
+"""`rankwatch run`: attaching, the job's streams and status, and the run folder."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import toys
+from watched import KILL, Run, assert_fault, assert_healthy, rankwatch, watch
+
+
+def test_verdict_is_short_complete_and_printed_last(tmp_path):
+    run = watch(tmp_path, toys.job(tmp_path, toys.HANGS), *KILL, env=toys.env())
+    assert_fault(run, "skipped", [1])
+    last = run.err[run.err.rindex("rankwatch: rank 1 ") :]
+    (process,) = run.verdict["processes"]
+    assert f"({process['host']}, pid {process['pid']})" in last
+    assert "if (toy.rank, step) == (1, 2):" in last and "ranks 0, 2  all_reduce" in last
+    assert last.endswith(f"Details: {run.folder}\n") and len(last.splitlines()) <= 16
+    assert run.status == 3 and not list((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 42", 42), ("kill -KILL $$", 137)])
+def test_status_is_the_jobs(tmp_path, script, status):
+    assert watch(tmp_path, ["sh", "-c", script]).status == status
+
+
+def test_streams_and_arguments_reach_the_job_untouched(tmp_path):
+    script = 'cat; printf "%s|" "$@"'
+    done = rankwatch("run", "sh", "-c", script, "sh", "--dir", "a b", "$(x)", input="in\n", cwd=tmp_path)
+    assert done.stdout == "in\n--dir|a b|$(x)|"
+    assert len(list(tmp_path.glob("rankwatch-runs/*/verdict.json"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["run"], 2, "No command"),
+        (["run", "--", "no-such-command"], 127, "no-such-command: command not found"),
+        (["run", "--", "/etc"], 126, "cannot run /etc"),
+        (["run", "--stall-after", "soon", "--", "true"], 2, "--stall-after"),
+        (["run", "--stall-after", "nan", "--", "true"], 2, "--stall-after"),
+        (["run", "--kill-after", "-1", "--", "true"], 2, "--kill-after"),
+        (["run", "--on-fault", "panic", "--", "true"], 2, "--on-fault"),
+        (["run", "--colour", "--", "true"], 2, "--colour"),
+        (["walk"], 2, "walk"),
+        ([], 2, "Missing command"),
+    ],
+)
+def test_bad_command_line_gets_one_line(tmp_path, arguments, status, words):
+    done = rankwatch(*arguments, cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == status and words in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_job_without_ranks_is_said_to_have_none(tmp_path):
+    run = watch(tmp_path, [sys.executable, "-c", "pass"])
+    assert (run.status, run.verdict["cause"], run.headlines) == (0, "unknown", ["rankwatch: no rank was seen"])
+    assert rankwatch("analyze", run.folder).returncode == 2
+
+
+def test_python_that_lacks_the_adapter_is_named_with_what_to_install(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "distributed.py").touch()
+    python = tmp_path / "other" / "bin" / "python"
+    run = watch(tmp_path, [python, "-c", "import torch.distributed"])
+    assert run.status == 0
+    assert f"{python} imports torch and lacks rankwatch-torch. Install it with: {python} -m pip install /" in run.err
+
+
+def test_users_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("MINE = True")
+    command = toys.job(tmp_path, "assert sys.modules['sitecustomize'].MINE")
+    assert_healthy(watch(tmp_path, command, env=toys.env(tmp_path / "site")))
+
+
+def test_script_that_overwrites_pythonpath_is_still_watched(tmp_path):
+    script = f"export PYTHONPATH={toys.env()['PYTHONPATH']}; {shlex.join(toys.job(tmp_path, toys.HANGS))}"
+    assert_fault(watch(tmp_path, ["sh", "-c", script], *KILL), "skipped", [1])
+
+
+def test_two_jobs_of_one_script_are_never_compared(tmp_path):
+    first = toys.job(tmp_path, "toy.collective('barrier')", name="first.py")
+    script = f"{shlex.join(first)}; {shlex.join(toys.job(tmp_path, toys.HEALTHY))}"
+    assert_healthy(watch(tmp_path, ["sh", "-c", script], *KILL, env=toys.env()))
+
+
+def test_earlier_run_in_the_folder_is_neither_mixed_in_nor_lost(tmp_path):
+    first = watch(tmp_path, toys.job(tmp_path, toys.HANGS), *KILL, env=toys.env()).verdict
+    second = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env())
+    assert_healthy(second)
+    assert json.loads((second.folder / "verdict-1.json").read_text()) == first
+    assert json.loads(rankwatch("analyze", second.folder / "attempts" / "1", "--json").stdout) == first
+
+
+def test_unproven_verdict_ends_no_job_without_kill_after(tmp_path):
+    command = toys.job(tmp_path, toys.STALLS)
+    with Run(tmp_path, command, "--stall-after", 1, "--on-fault", "kill", env=toys.env()) as run:
+        run.wait_for("Cause: stalled, not proven")
+        with pytest.raises(subprocess.TimeoutExpired):
+            run.process.wait(4)
+
+
+@pytest.mark.parametrize("stall", ["time.sleep(600)", "__import__('ctypes').PyDLL(None).sleep(600)"])
+def test_stack_is_read_where_py_spy_is_denied(tmp_path, stall):
+    denied = "import rankwatch.watch.stacks as s, rankwatch.cli.main as m; s._spy = lambda pid: (); m.main()"
+    command = toys.job(tmp_path, toys.STALLS.replace("time.sleep(600)", stall))
+    run = watch(tmp_path, command, "--stall-after", 1, *KILL, env=toys.env(), watcher=[sys.executable, "-c", denied])
+    assert_fault(run, "stalled", [1], proven=False)
+
+
+def test_terminal_escapes_in_the_jobs_text_stay_text(tmp_path):
+    body = "if toy.rank == 1:\n    sys.stderr.close(); raise ValueError('\\x1b[2J')  # !\ntoy.collective('barrier')"
+    with Run(tmp_path, toys.job(tmp_path, body), env=toys.env()) as run:
+        run.wait_for("Cause: died")
+        assert "ValueError: \\x1b[2J" in run.headlines[0]
+        assert "\x1b" not in (run.folder / "report.txt").read_text()

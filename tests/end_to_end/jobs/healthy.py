@@ -1,0 +1,137 @@
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from scenario import play
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def parameter_server(rank):
+    for _ in range(3):
+        if rank == 0:
+            for _ in range(2):
+                dist.send(torch.ones(2), dist.recv(torch.ones(2)))
+        else:
+            time.sleep(0.6 * rank)
+            dist.send(torch.ones(2), 0)
+            dist.recv(torch.ones(2), 0)
+
+
+def tags_out_of_order(rank):
+    if rank == 0:
+        for work in [dist.isend(torch.ones(tag), 1, tag=tag) for tag in (1, 2, 3)]:
+            work.wait()
+    elif rank == 1:
+        for tag in (3, 1, 2):
+            dist.recv(torch.ones(tag), 0, tag=tag)
+
+
+def groups_in_any_order_without_waiting(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    works = []
+    for group in groups[:: -1 if rank else 1]:
+        works.append(dist.all_reduce(torch.ones(4), group=group, async_op=True))
+        time.sleep(1.5)
+    for work in works:
+        work.wait()
+
+
+def a_thread_frees_the_cycle(rank):
+    def reply():
+        time.sleep(3)
+        dist.send(torch.ones(1), 1)
+
+    if rank == 0:
+        threading.Thread(target=reply).start()
+        dist.recv(torch.ones(1), 1)
+    elif rank == 1:
+        dist.recv(torch.ones(1), 0)
+        dist.send(torch.ones(1), 0)
+
+
+def a_refused_call_is_caught(rank):
+    if rank == 0:
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.broadcast(torch.ones(4), group_src=7)
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.all_gather([torch.ones(1)], torch.ones(1))
+    dist.all_reduce(torch.ones(4))
+
+
+def one_rank_leaves_when_done(rank):
+    rest = dist.new_group([1, 2])
+    dist.barrier()
+    for _ in range(8 if rank else 0):
+        time.sleep(0.5)
+        dist.all_reduce(torch.ones(4), group=rest)
+
+
+def all_are_slow(rank):
+    dist.barrier()
+    time.sleep(7)
+    dist.barrier()
+
+
+def a_second_world(rank):
+    dist.all_reduce(torch.ones(4))
+    dist.destroy_process_group()
+    if rank:
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank - 1, world_size=2)
+        dist.broadcast(torch.ones(2), 0)
+
+
+def uneven_inputs_with_join(rank):
+    model = DistributedDataParallel(nn.Linear(4, 4), find_unused_parameters=True)
+    with model.join():
+        for _ in range(2 + rank):
+            model(torch.randn(2, 4)).sum().backward()
+
+
+def fsdp_with_a_checkpoint(rank):
+    import torch.distributed.checkpoint as checkpoint
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 2))
+    for module in (*model, model):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (3,)))
+    for _ in range(3):
+        model(torch.randn(2, 5)).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    saving = checkpoint.async_save(model.state_dict(), checkpoint_id="saved", process_group=dist.new_group())
+    model(torch.randn(2, 5)).sum().backward()
+    saving.result()
+
+
+def pipeline(rank):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    stage = PipelineStage(nn.Linear(4, 4), rank, 3, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    for _ in range(2):
+        schedule.step(*[torch.ones(8, 4)] * (rank == 0), target=torch.ones(8, 4) if rank == 2 else None)
+
+
+def objects_of_any_size(rank):
+    dist.all_gather_object([None] * 3, "x" * 100**rank)
+    dist.gather_object("x" * 100**rank, [None] * 3 if rank == 0 else None)
+    dist.broadcast_object_list([tempfile.gettempdir() if rank == 0 else None])
+    dist.scatter_object_list([None], ["a", "b" * 99, None] if rank == 0 else None)
+    dist.monitored_barrier(timeout=timedelta(seconds=60))
+
+
+def a_listener_that_never_hears(rank):
+    control = dist.new_group()
+    _pending = dist.irecv(torch.ones(1), 0, group=control) if rank else None
+    for _ in range(12):
+        time.sleep(0.5)
+        dist.all_reduce(torch.ones(1))
+
+
+if __name__ == "__main__":
+    play(globals())

@@ -1,0 +1,175 @@
+"""Each cause, in real torch processes."""
+
+from pathlib import Path
+from subprocess import TimeoutExpired
+
+import pytest
+from watched import KILL, Run, assert_fault, assert_healthy, forked, torchrun, watch
+
+JOBS = Path(__file__).parent / "jobs"
+
+
+def run_scenario(tmp_path, job, scenario, ranks, *, stall_after=600, launcher=forked, **options):
+    command = launcher(ranks, JOBS / f"{job}.py", scenario)
+    return watch(tmp_path, command, "--stall-after", stall_after, *KILL, **options)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "culprits"),
+    [
+        ("barrier_on_one_rank", 3, [0]),
+        ("out_of_memory_is_caught", 3, [2]),
+        ("early_stopping", 3, [1]),
+        ("early_return", 3, [0]),
+        ("objects_in_a_logger", 3, [0]),
+        ("ddp_evaluation_on_one_rank", 3, [0]),
+        ("ddp_accumulates_on_one_rank", 3, [1]),
+        ("one_more_batch_and_no_barrier", 3, [2]),
+        ("one_batch_fewer", 3, [2]),
+        ("fsdp_skips_a_layer", 3, [1]),
+        ("compiled_on_one_rank", 3, [1]),
+        ("checkpoint_on_one_rank", 3, [0]),
+        ("a_gradient_is_none", 3, [2]),
+        ("two_of_two", 2, [0, 1]),
+        ("destroyed_early", 3, [1]),
+        ("new_group_by_members_only", 3, [0]),
+        ("send_left_out", 2, [0]),
+    ],
+)
+def test_skipped(tmp_path, scenario, ranks, culprits):
+    assert_fault(run_scenario(tmp_path, "skipped", scenario, ranks), "skipped", culprits)
+
+
+@pytest.mark.parametrize(("scenario", "culprit"), [("skipped_on_a_subgroup", 3), ("skipped_within_a_pair", 1)])
+def test_call_left_out_on_a_subgroup_is_a_cycle_that_names_its_rank(tmp_path, scenario, culprit):
+    assert_fault(run_scenario(tmp_path, "skipped", scenario, 4), "deadlock", [culprit])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "culprits", "word"),
+    [
+        ("root", 3, [1], "root"),
+        ("short_last_batch", 3, [2], "size"),
+        ("dtype_of_one_width", 3, [0], "dtype"),
+        ("reduce_op_in_two_branches", 3, [1], "reduce op"),
+        ("reduce_scatter_size", 3, [0], "size"),
+        ("splits", 3, [1], "splits"),
+        ("message_size", 2, [0, 1], "size"),
+        ("tag", 3, [0, 1], "tag"),
+        ("new_group_ranks", 3, [2], "new_group"),
+    ],
+)
+def test_mismatch(tmp_path, scenario, ranks, culprits, word):
+    run = run_scenario(tmp_path, "mismatch", scenario, ranks)
+    assert_fault(run, "mismatch", culprits)
+    assert word in run.verdict["summary"]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "culprits"),
+    [
+        ("ring_sends_first", 3, [0, 1, 2]),
+        ("waits_before_sending", 2, [0, 1]),
+        ("groups_in_another_order", 4, [3]),
+        ("message_against_collective", 3, [0, 1]),
+        ("batch_without_its_send", 2, [0, 1]),
+        ("beside_a_loader_and_a_progress_bar", 2, [0, 1]),
+    ],
+)
+def test_deadlock(tmp_path, scenario, ranks, culprits):
+    assert_fault(run_scenario(tmp_path, "deadlock", scenario, ranks), "deadlock", culprits)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "in_a_subprocess",
+        "holding_the_gil",
+        "stopped",
+        "prefetch_thread",
+        "loader_worker",
+        "at_the_head_of_a_pipeline",
+        "inside_backward",
+    ],
+)
+def test_stalled(tmp_path, scenario):
+    run = run_scenario(tmp_path, "stalled", scenario, 3, stall_after=3)
+    assert_fault(run, "stalled", [1], proven=False)
+    assert run.verdict["waiting"] == [0, 2]
+
+
+def test_stall_is_withdrawn_when_the_job_moves_again(tmp_path):
+    run = watch(tmp_path, forked(2, JOBS / "stalled.py", "for_a_while"), "--stall-after", 2, "--on-fault", "kill")
+    assert (run.status, run.verdict["cause"]) == (0, "none")
+    assert "rank 1 is busy" in run.headlines[0]
+
+
+def test_wait_that_the_groups_timeout_cuts_short_is_blamed_on_the_absent_rank(tmp_path):
+    run = run_scenario(tmp_path, "stalled", "asleep", 3, env={"GROUP_TIMEOUT": "6"})
+    assert_fault(run, "stalled", [1], proven=False)
+
+
+def test_rank_in_a_store_wait_is_not_called_stalled(tmp_path):
+    assert_fault(run_scenario(tmp_path, "stalled", "in_a_store_wait", 2, stall_after=3), "unknown", [], proven=False)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "words"),
+    [
+        ("raises", "KeyError: 'label'"),
+        ("exits_with_0", "code 0"),
+        ("exits_hard", "code 7"),
+        ("aborts", "SIGABRT"),
+        ("segfault", "SIGSEGV"),
+        ("killed", "SIGKILL"),
+        ("preempted", "SIGTERM"),
+        ("tidies_up_first", "ZeroDivisionError"),
+        ("logs_and_exits", "ValueError"),
+        ("in_a_loader_worker", "AssertionError"),
+        ("another_model", "RuntimeError"),
+        ("before_init", "FileNotFoundError"),
+    ],
+)
+def test_rank_that_died_is_blamed_not_its_peers(tmp_path, scenario, words):
+    run = run_scenario(tmp_path, "died", scenario, 3, launcher=torchrun)
+    assert_fault(run, "died", [1])
+    assert words in run.verdict["summary"]
+    assert all(line.startswith("rankwatch: rank 1 ") for line in run.headlines)
+
+
+def test_job_that_restarts_is_left_to_recover_and_keeps_the_first_verdict(tmp_path):
+    command = torchrun(2, "--max-restarts", 1, JOBS / "died.py", "on_the_first_attempt")
+    # In torchrun's shared store, gloo finds the first attempt's addresses and fails to connect.
+    run = watch(tmp_path, command, *KILL, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    assert (run.status, run.verdict["cause"]) == (0, "none")
+    assert "ZeroDivisionError" in (run.folder / "verdict-1.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "parameter_server",
+        "tags_out_of_order",
+        "groups_in_any_order_without_waiting",
+        "a_thread_frees_the_cycle",
+        "a_refused_call_is_caught",
+        "one_rank_leaves_when_done",
+        "all_are_slow",
+        "a_second_world",
+        "uneven_inputs_with_join",
+        "fsdp_with_a_checkpoint",
+        "pipeline",
+        "objects_of_any_size",
+        "a_listener_that_never_hears",
+    ],
+)
+def test_healthy_job_hears_nothing(tmp_path, scenario):
+    assert_healthy(run_scenario(tmp_path, "healthy", scenario, 3, stall_after=5))
+
+
+def test_report_mode_gives_the_verdict_and_leaves_the_job_running(tmp_path):
+    with Run(tmp_path, forked(3, JOBS / "skipped.py", "barrier_on_one_rank")) as run:
+        run.wait_for("Cause: skipped, proven")
+        with pytest.raises(TimeoutExpired):
+            run.process.wait(5)
+        assert (run.verdict["culprits"], run.verdict["final"]) == ([0], False)

@@ -1,0 +1,132 @@
+"""Running real jobs under the real `rankwatch` command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+LIMIT = 120
+RANKWATCH = [sys.executable, "-m", "rankwatch"]
+SUPPORT = Path(__file__).parent
+KILL = ("--on-fault", "kill", "--kill-after", "1")
+
+
+def torchrun(ranks, *arguments, python=sys.executable):
+    flags = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+    return [str(python), "-m", "torch.distributed.run", *flags, *map(str, arguments)]
+
+
+def forked(ranks, *arguments):
+    """Starts three times as fast as torchrun, as torch is imported once."""
+    return [sys.executable, str(SUPPORT / "fork_launcher.py"), str(ranks), *map(str, arguments)]
+
+
+def environment(**extra):
+    path = os.pathsep.join(filter(None, [str(SUPPORT), extra.pop("PYTHONPATH", "")]))
+    return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path, **extra}
+
+
+def rankwatch(*arguments, **options):
+    command = [*RANKWATCH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, check=False, **options)
+
+
+def until(condition, what):
+    deadline = time.monotonic() + LIMIT
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"no {what} in {LIMIT} s"
+        time.sleep(0.05)
+    return found
+
+
+class Run:
+    """A watched job in progress. Leaving the `with` block kills whatever of it is left."""
+
+    def __init__(self, scratch, command, *flags, env=None, watcher=RANKWATCH):
+        self.scratch, self.folder = scratch, scratch / "run"
+        self._token = uuid.uuid4().hex
+        (scratch / "tmp").mkdir(exist_ok=True)
+        env = environment(**{"TMPDIR": str(scratch / "tmp"), "TEST_RUN": self._token, **(env or {})})
+        with open(scratch / "out", "w") as out, open(scratch / "err", "w") as err:
+            self.process = subprocess.Popen(
+                [*map(str, watcher), "run", "--dir", self.folder, *map(str, flags), "--", *map(str, command)],
+                cwd=scratch,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        psutil.wait_procs([process for process in self.processes() if not process.kill()], timeout=10)
+        self.process.wait()
+        print(self.out[-3000:], self.err[-6000:], sep="\n")
+
+    def processes(self):
+        """Those that inherited this run's token, orphans included."""
+        everyone = psutil.process_iter(["environ"])
+        return [process for process in everyone if (process.info["environ"] or {}).get("TEST_RUN") == self._token]
+
+    def wait(self):
+        self.status = self.process.wait(LIMIT)
+        self.leftovers = self.processes()
+        return self
+
+    def wait_for(self, text):
+        until(lambda: text in self.out + self.err or self.process.poll() is not None, repr(text))
+        assert text in self.out + self.err
+
+    @property
+    def out(self):
+        return (self.scratch / "out").read_text(errors="replace")
+
+    @property
+    def err(self):
+        return (self.scratch / "err").read_text(errors="replace")
+
+    @property
+    def verdict(self):
+        return json.loads((self.folder / "verdict.json").read_text())
+
+    @property
+    def headlines(self):
+        """The first line of each thing that rankwatch said."""
+        return [line for line in self.err.splitlines() if line.startswith("rankwatch: ")]
+
+    @property
+    def warnings(self):
+        return [line for line in self.headlines if line.startswith("rankwatch: warning: ")]
+
+    @property
+    def lines(self):
+        """The source of the verdict's first three sites."""
+        sites = self.verdict["sites"][:3]
+        return [Path(site["file"]).read_text().splitlines()[site["line"] - 1] for site in sites]
+
+
+def watch(scratch, command, *flags, **options):
+    with Run(scratch, command, *flags, **options) as run:
+        return run.wait()
+
+
+def assert_fault(run, cause, culprits, *, proven=True):
+    """Jobs mark the lines that a verdict should lead with by `# !`."""
+    verdict = run.verdict
+    assert (verdict["cause"], verdict["culprits"], verdict["proven"]) == (cause, culprits, proven)
+    assert any(line.endswith("# !") for line in run.lines), run.lines
+    assert verdict["final"] and run.status != 0 and not run.leftovers and not run.warnings
+    assert json.loads(rankwatch("analyze", run.folder, "--json").stdout) == verdict
+
+
+def assert_healthy(run):
+    assert (run.status, run.verdict["cause"], run.leftovers) == (0, "none", [])
+    assert run.headlines == [f"rankwatch: {run.verdict['summary']}"]

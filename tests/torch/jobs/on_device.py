@@ -1,0 +1,173 @@
+"""The same scenarios on NCCL and on its stand-in: on_device.py SCENARIO nccl|standin"""
+
+import contextlib
+import os
+import sys
+import time
+
+import standin
+import torch
+import torch.distributed as dist
+from scenario import play
+from torch.nn.parallel import DistributedDataParallel
+
+REAL = sys.argv[2] == "nccl"
+synchronize = torch.cuda.synchronize if REAL else standin.synchronize
+
+
+def compute(seconds):
+    if REAL:
+        torch.cuda._sleep(int(seconds * 1.5e9))
+    else:
+        standin.compute(seconds)
+
+
+@contextlib.contextmanager
+def captured():
+    graph = torch.cuda.CUDAGraph()
+    if REAL:
+        with torch.cuda.graph(graph):
+            yield graph
+    else:
+        graph.capture_begin()
+        yield graph
+        graph.capture_end()
+
+
+def connected(*groups):
+    """NCCL connects at a group's first call, and only then stops blocking the host."""
+    for group in groups:
+        dist.all_reduce(torch.ones(1), group=group)
+        synchronize()
+    return groups
+
+
+def host_runs_far_ahead(rank):
+    connected(None)
+    compute(3 * rank)
+    for step in range(50):
+        dist.all_reduce(torch.ones(4))
+        dist.broadcast(torch.ones(2), step % 2, async_op=True).wait()
+    synchronize()
+
+
+def tags_are_ignored(rank):
+    if rank == 0:
+        dist.send(torch.ones(4), 1, tag=1)
+    else:
+        time.sleep(2)
+        dist.recv(torch.ones(4), 0, tag=2)
+    synchronize()
+
+
+def batch_receives_first(rank):
+    connected(None)
+    compute(2 * rank)
+    ops = [dist.P2POp(dist.irecv, torch.ones(4), 1 - rank), dist.P2POp(dist.isend, torch.ones(4), 1 - rank)]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()
+    synchronize()
+
+
+def only_one_rank_uses_a_graph(rank):
+    connected(None)
+    data = torch.ones(4)
+    if rank == 0:
+        if not REAL:  # torch.cuda.graph drains the device first
+            compute(1)
+        dist.all_reduce(data)
+        with captured() as graph:
+            time.sleep(1)
+            dist.all_reduce(data)
+    else:
+        dist.all_reduce(data)
+    for _ in range(3):
+        graph.replay() if rank == 0 else dist.all_reduce(data)
+    dist.broadcast(data, 0)
+    synchronize()
+
+
+def extra_call(rank):
+    connected(None)
+    for step in range(4):
+        dist.all_reduce(torch.ones(4))
+        if (rank, step) == (1, 2):
+            dist.broadcast(torch.ones(4), 0)  # !
+    synchronize()
+
+
+def another_size(rank):
+    connected(None)
+    dist.all_reduce(torch.ones(5 if rank == 2 else 4))  # !
+    synchronize()
+
+
+def one_replay_fewer(rank):
+    connected(None)
+    data = torch.ones(4)
+    with captured() as graph:
+        dist.all_reduce(data)
+    for _ in range(2 if rank == 1 else 3):
+        graph.replay()  # !
+    dist.broadcast(data, 0)
+    synchronize()
+
+
+def one_more_backward(rank):
+    connected(None)
+    model = DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False)
+    for _ in range(4 if rank == 0 else 3):
+        model(torch.ones(2, 4)).sum().backward()  # !
+    dist.broadcast(torch.ones(1), 0)
+    synchronize()
+
+
+def groups_in_another_order(rank):
+    first, second = connected(dist.new_group(), dist.new_group())
+    for group in (second, first) if rank == 2 else (first, second):
+        dist.all_reduce(torch.ones(4), group=group)  # !
+    synchronize()
+
+
+def both_receive_first(rank):
+    for op in (dist.send, dist.recv) if rank else (dist.recv, dist.send):
+        op(torch.ones(4), 1 - rank)
+    dist.recv(torch.ones(4), 1 - rank)  # !
+    dist.send(torch.ones(4), 1 - rank)
+    synchronize()
+
+
+def asleep(rank):
+    connected(None)
+    if rank == 1:
+        time.sleep(600)  # !
+    dist.all_reduce(torch.ones(4))
+    synchronize()
+
+
+def raises(rank):
+    connected(None)
+    if rank == 1:
+        raise ValueError("a corrupt sample")  # !
+    dist.all_reduce(torch.ones(4))
+    synchronize()
+
+
+def cut_link(rank):
+    connected(None)
+    standin.link_is_cut = True
+    dist.all_reduce(torch.ones(4))  # !
+    synchronize()
+
+
+if __name__ == "__main__":
+    if REAL:
+        rank = int(os.environ["RANK"])
+        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+            # NCCL refuses two ranks of one host on one GPU.
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.set_default_device("cuda")
+    else:
+        standin.install()
+    play(globals(), "nccl" if REAL else standin.NAME)
