@@ -50,7 +50,9 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
     mine = next(task for task in tasks if task.rank in culprits)
     places = wording.lines_of(sorted(tasks, key=lambda task: task.rank not in culprits))
     frame = innermost(mine.waits_at or mine.stack)
-    details = (source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),) if frame else ()
+    details: tuple[Detail, ...] = ()
+    if frame:
+        details = (source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),)
     if other := next((task for task in tasks if align.path(task.stack) != align.path(mine.stack)), None):
         why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack)
         places[2:2] = [(site.rank, wording.frame_of(site)) for site in why.sites]

@@ -31,7 +31,7 @@ def out_of_order(snapshot: Snapshot, cycle: Mapping[int, Wait]) -> tuple[int, ..
         return tuple(rank for rank in members if rank in ends or len(collectives) > 1)
     elif len(collectives) == 2:
         for rank, state in snapshot.ranks.items():
-            issued = [task for place in collectives if (task := state.task_at(*place))]
+            issued = [own for place in collectives if (own := state.task_at(*place))]
             if issued and _is_in_all(rank, tasks):
                 sides.setdefault(min(issued, key=lambda task: task.index).channel, []).append(rank)
     if sides and (by_count := blame(list(sides.values()))).others:

@@ -8,6 +8,7 @@ import os
 import signal
 import struct
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from rankwatch.journal import dumps, spool
@@ -77,9 +78,9 @@ class Watched:
         if self.settled:
             self.close()
 
-    def told_to_end_at(self, interrupted_at: float | None) -> float | None:
+    def told_to_end_at(self, interruptions: Iterable[float]) -> float | None:
         end = self.gone_at or self.polled_at
-        sent = [*self._signals, *([(interrupted_at, 0)] if interrupted_at else [])]
+        sent = [*self._signals, *((at, 0) for at in interruptions)]
         fatal = os.WTERMSIG(self.status) if self.status and os.WIFSIGNALED(self.status) else None
         if fatal in (signal.SIGKILL, signal.SIGSEGV) and all(number not in (0, fatal) for _, number in sent):
             end -= 1.0  # a launcher also signals a rank that is dying already

@@ -17,6 +17,8 @@ from rankwatch.watch.watcher import Options, Voice, Watcher
 FAULT_STATUS = 3
 _INSISTED = 5.0
 """Ranks that are blocked in native code never see Ctrl-C. They get this long once it is clear that they will not."""
+_HEAD_START = 0.5
+"""A signal to the process group can end a rank before the watcher has been woken by it."""
 
 
 class Outcome(NamedTuple):
@@ -58,7 +60,7 @@ def _follow(job: Job, watcher: Watcher) -> int:
     while job.status is None and not watcher.wants_end and time.monotonic() < deadline:
         number = job.wait(0.25)
         if number in ENDING:
-            watcher.watchdog.interrupted_at = time.monotonic()
+            watcher.watchdog.interruptions.append(time.monotonic() - _HEAD_START)
             if watcher.is_hung or number == interrupted == signal.SIGINT:
                 deadline = min(deadline, time.monotonic() + _INSISTED)
             interrupted = number

@@ -44,7 +44,7 @@ class Watchdog:
     def __init__(self, roster: Roster, plugins: Plugins, stall_after: float) -> None:
         self.roster = roster
         self.cases: list[Case] = []
-        self.interrupted_at: float | None = None
+        self.interruptions: list[float] = []
         self._plugins = plugins
         self._stall_after = stall_after
         self._worlds = Worlds()
@@ -170,7 +170,7 @@ class Watchdog:
             member,
             steady_for=process.steady_for,
             stopped=process.stopped,
-            told_to_end_at=process.told_to_end_at(self.interrupted_at),
+            told_to_end_at=process.told_to_end_at(self.interruptions),
             ending=process.ending(last_chance=last),
             stacks=process.stacks,
         )
