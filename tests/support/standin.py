@@ -188,7 +188,12 @@ def install():
     _library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name, kernel in {"allreduce_": _all_reduce, "broadcast_": _broadcast, "send": _send, "recv_": _recv}.items():
+        for name, kernel in {
+            "allreduce_": _all_reduce,
+            "broadcast_": _broadcast,
+            "send": _send,
+            "recv_": _recv,
+        }.items():
             _library.impl(name, kernel, "CPU")
     dist.ProcessGroupGloo.supports_coalescing = True
     dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing = _start_batch, _end_batch

@@ -29,6 +29,7 @@ def _meet(what):
 if __name__ == "__main__":  # python -m toy RANKS SCRIPT
     shared = {**os.environ, "WORLD_SIZE": sys.argv[1], "MASTER_PORT": str(os.getpid())}
     ranks = [
-        subprocess.Popen([sys.executable, *sys.argv[2:]], env={**shared, "RANK": str(n)}) for n in range(int(sys.argv[1]))
+        subprocess.Popen([sys.executable, *sys.argv[2:]], env={**shared, "RANK": str(n)})
+        for n in range(int(sys.argv[1]))
     ]
     sys.exit(max(process.wait() % 256 for process in ranks))

@@ -12,7 +12,7 @@ from rankwatch.snapshot import Snapshot
 from rankwatch.stack import innermost
 from rankwatch.task import CommTask
 from rankwatch.text import ranks
-from rankwatch.verdict import Verdict
+from rankwatch.verdict import Detail, Verdict
 
 RANKWATCH_API = 1
 

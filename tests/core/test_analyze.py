@@ -1,0 +1,132 @@
+"""`rankwatch analyze`: stored run folders of every format, moved, resaved or damaged."""
+
+import json
+import shutil
+from pathlib import Path
+from random import Random
+
+import pytest
+from watched import rankwatch
+
+from rankwatch.plugins import TOOLS, Plugins
+from rankwatch.watch import stored
+from rankwatch.watch.folder import LARGEST, UnreadableError
+
+SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
+CONTRACT = ("format", "cause", "proven", "final", "culprits", "summary", "sites", "coverage")
+
+
+def unpack(sample, folder):
+    shutil.unpack_archive(sample, folder)
+    return folder / "run"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Rank 1 of three skipped a collective."""
+    return unpack(next(sample for sample in SAMPLES if sample.name == "format-1-skipped.tar.xz"), tmp_path)
+
+
+def journal_of(run, rank):
+    members = json.loads((run / "attempts/1/evidence.json").read_text())["members"]
+    return run / "attempts/1" / members[rank]["journal"]
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+def test_stored_run_gives_the_verdict_it_was_stored_with(tmp_path, sample):
+    run = unpack(sample, tmp_path)
+    then = json.loads((run / "verdict.json").read_text())
+    (run / "verdict.json").unlink()
+    done = rankwatch("analyze", run, "--json")
+    now = json.loads(done.stdout)
+    assert {name: now[name] for name in CONTRACT} == {name: then[name] for name in CONTRACT}
+    assert then.keys() <= now.keys() and now["notes"] == then["notes"]
+    assert done.returncode == (0 if then["cause"] == "none" else 3)
+
+
+@pytest.mark.parametrize("inside", ["", "verdict.json", "report-1.txt", "attempts/1", "attempts/1/evidence.json"])
+def test_any_part_of_the_folder_shows_the_source_though_the_job_is_gone(run, inside):
+    done = rankwatch("analyze", run / inside)
+    assert done.returncode == 3 and "| if loss.isfinite():" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["crlf", "bom", "utf-16"],
+)
+def test_resaved_json_gives_the_same_verdict(run, resave):
+    before = rankwatch("analyze", run).stdout
+    for path in run.rglob("*.json"):
+        path.write_bytes(resave(path.read_text()))
+    assert rankwatch("analyze", run).stdout == before
+
+
+@pytest.mark.parametrize("suffix", [".ring", ".notes"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 4]),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(Random(0).randbytes(5000)),
+        lambda path: path.unlink(),
+    ],
+    ids=["truncated", "empty", "noise", "missing"],
+)
+def test_damaged_journal_is_named_and_the_rest_is_used(run, suffix, damage):
+    path = journal_of(run, 2).with_suffix(suffix)
+    damage(path)
+    verdict = json.loads(rankwatch("analyze", run, "--json").stdout)
+    assert verdict["cause"] == "skipped" and 1 in verdict["culprits"] and 2 not in verdict["culprits"]
+    assert any(path.name in note for note in verdict["notes"])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_damage_to_a_healthy_run_blames_no_one(tmp_path, seed):
+    run = unpack(next(sample for sample in SAMPLES if sample.name == "format-1-none.tar.xz"), tmp_path)
+    random, warnings = Random(seed), []
+    path = journal_of(run, random.randrange(3)).with_suffix(random.choice([".ring", ".notes"]))
+    data = bytearray(path.read_bytes())
+    place = random.choice([place for place, byte in enumerate(data) if byte])
+    data[place : random.choice([place + 1, len(data)])] = bytes([data[place] ^ 0x40])
+    path.write_bytes(data)
+    verdict = stored.analyze(run, Plugins(TOOLS, warnings.append).load())
+    assert (verdict.cause, warnings) == ("none", [])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "is damaged"),
+        ('{"format": 1, "size": "three"}', "is damaged"),
+        ('{"format": 2}', "has format 2"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=["empty", "wrong type", "newer", "nested"],
+)
+def test_unreadable_evidence_gets_one_line(run, text, words):
+    (run / "attempts/1/evidence.json").write_text(text)
+    done = rankwatch("analyze", run)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "evidence.json" in line and words in line
+
+
+def test_oversized_file_is_refused_unread(run):
+    with open(run / "run.json", "r+b") as file:
+        file.truncate(LARGEST + 1)
+    with pytest.raises(UnreadableError, match="larger than 64 MB"):
+        stored.analyze(run, Plugins(TOOLS, pytest.fail))
+
+
+@pytest.mark.parametrize(
+    ("path", "words"), [("absent", "does not exist"), ("", "holds no rank"), ("job.log", "not part of a run folder")]
+)
+def test_path_that_is_no_run_gets_one_line(tmp_path, path, words):
+    (tmp_path / "job.log").touch()
+    done = rankwatch("analyze", tmp_path / path)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and words in line

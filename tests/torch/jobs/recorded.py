@@ -1,0 +1,114 @@
+"""Each scenario makes calls on two ranks. The test reads them back from rank 1's journal."""
+
+import gc
+import os
+import pickle
+import time
+import weakref
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from scenario import play
+from torch.nn.parallel import DistributedDataParallel
+
+
+def every_op(rank):
+    def pair(size):
+        return [torch.ones(size), torch.ones(size)]
+
+    dist.all_reduce(torch.ones(2, 3), dist.ReduceOp.MAX)
+    dist.all_reduce_coalesced(pair(2))
+    dist.reduce(torch.ones(3, dtype=torch.int64), 1, dist.ReduceOp.PRODUCT)
+    dist.broadcast(torch.ones(4, dtype=torch.bfloat16), 1)
+    dist.all_gather(pair(3), torch.ones(3))
+    dist.all_gather_into_tensor(torch.ones(6), torch.ones(3))
+    dist.gather(torch.ones(5), pair(5) if rank == 0 else None, 0)
+    dist.scatter(torch.ones(5), pair(5) if rank == 0 else None, 0)
+    dist.reduce_scatter(torch.ones(4), pair(4))
+    dist.reduce_scatter_tensor(torch.ones(4), torch.ones(8))
+    dist.all_to_all_single(torch.ones(2 + 2 * rank, 2), torch.ones(3, 2), [1 + rank] * 2, [1, 2])
+    dist.barrier()
+    dist.monitored_barrier()
+    if rank == 0:
+        dist.recv(torch.ones(7), 1, tag=9)
+        dist.send(torch.ones(8), 1)
+    else:
+        dist.send(torch.ones(7), 0, tag=9)
+        dist.recv(torch.ones(8))
+    batch = [dist.P2POp(op, torch.ones(9), 1 - rank) for op in (dist.isend, dist.irecv)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    alone = dist.new_group([1])
+    if rank == 1:
+        dist.broadcast(torch.ones(1), 1, group=alone)
+        dist.destroy_process_group(alone)
+
+
+def ddp(rank):
+    DistributedDataParallel(torch.nn.Linear(4, 4))(torch.ones(4)).sum().backward()
+    time.sleep(0.5)  # DDP's constructor waits in C++, so only the monitor's next poll sees those calls end
+
+
+def fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (2,)))(torch.ones(4)).sum().backward()
+
+
+def dtensor(rank):
+    from torch.distributed.tensor import DTensor, Shard
+
+    DTensor.from_local(torch.ones(3), dist.init_device_mesh("cpu", (2,)), [Shard(0)]).full_tensor()
+
+
+def compiled(rank):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(x):
+        dist.all_reduce(x)
+        return functional.all_reduce(x, "max", dist.group.WORLD) + 1
+
+    for _ in range(2):
+        assert step(torch.ones(5)).tolist() == [3] * 5
+
+
+def nothing_is_sent(rank):
+    from torch._subclasses import FakeTensorMode
+
+    dist.all_reduce(torch.ones(1, device="meta"))
+    with FakeTensorMode():
+        dist.all_reduce(torch.ones(1))
+
+
+def forked_child(rank):
+    if (child := os.fork()) == 0:
+        dist.barrier(async_op=True)  # gloo's threads are the parent's, so nothing is sent
+        os._exit(5)
+    assert os.waitpid(child, 0)[1] == 5 << 8
+    dist.barrier()
+
+
+def tensors_are_freed(rank):
+    for call in (dist.all_reduce, lambda tensor: dist.all_reduce(tensor, async_op=True).wait()):
+        tensor = torch.ones(1000)
+        storage = weakref.ref(tensor.untyped_storage())
+        call(tensor)
+        del tensor
+        time.sleep(0.05)  # gloo's own thread lets go a moment after the wait
+        gc.collect()
+        assert storage() is None
+
+
+def wrapped_names_behave(rank):
+    class Mine(dist.Work):
+        pass
+
+    for function in (dist.init_process_group, dist.destroy_process_group, os.kill):
+        assert pickle.loads(pickle.dumps(function)) is function
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    assert work.wait() and work.is_completed() and work.get_future().wait()[0].item() == 2
+    assert not Mine().is_completed()
+
+
+if __name__ == "__main__":
+    play(globals())

@@ -1,0 +1,103 @@
+"""Each private name of torch that the adapter leans on. After an upgrade of torch, these fail first."""
+
+import inspect
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+
+from rankwatch_torch import calls, private
+
+_UNCOUNTED_OPS = {"check_for_nan"}
+
+
+@pytest.fixture
+def world(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_every_c10d_op_has_a_spelling():
+    names = {name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
+    assert names - _UNCOUNTED_OPS == calls.SPELLINGS.keys()
+
+
+@pytest.mark.parametrize("name", calls.SPELLINGS)
+def test_spelling_matches_the_ops_schema(name):
+    spelling, arguments = calls.SPELLINGS[name], getattr(torch.ops.c10d, name).default._schema.arguments
+    expected = {"reduce_op": {"reduce_op"}, "root": {"root_rank"}, "peer": {"src", "dst"}, "tag": {"tag"}}
+    assert arguments[spelling.group].name == "process_group"
+    for field, names in expected.items():
+        assert getattr(spelling, field) == next((n for n, a in enumerate(arguments) if a.name in names), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [(private.CREATE_GROUP, {"group_name", "global_ranks_in_group", "group_desc"}), (private.ABORT_GROUP, {"group"})],
+)
+def test_group_function_has_the_parameters_that_are_read(name, parameters):
+    assert parameters <= inspect.signature(getattr(private.c10d, name)).parameters.keys()
+
+
+def test_batch_methods_belong_to_the_group_class():
+    assert {private.START_BATCH, private.END_BATCH} <= vars(dist.ProcessGroup).keys()
+
+
+def test_members_and_backends_of_a_group(world):
+    assert (private.members_of(world), private.backends_of(world)["cpu"]) == ([0], "gloo")
+    assert private.members_of(object()) is None
+
+
+def test_kernel_sees_calls_until_it_is_removed():
+    seen, library = [], private.library(private.FUNCTIONAL)
+    private.add_kernel(library, "wait_tensor", lambda run: lambda *args: seen.append(args[1]) or run(*args))
+    tensor = torch.ones(1)
+    assert torch.ops._c10d_functional.wait_tensor(tensor).item() == 1
+    private.remove_kernels(library)
+    torch.ops._c10d_functional.wait_tensor(tensor)
+    assert seen == [tensor]
+
+
+def test_hidden_function_is_not_compiled():
+    graphs = []
+
+    def hidden(x):
+        return x + 1
+
+    private.hide_from_compiler(hidden)
+    compiled = torch.compile(lambda x: hidden(x), backend=lambda graph, _inputs: graphs.append(graph) or graph)
+    assert (compiled(torch.ones(1)).item(), graphs) == (2, [])
+
+
+def test_plain_tensors_run_no_torch_function():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_args, **_kwargs):
+            pytest.fail("it ran")
+
+    tensor = torch.ones(3).as_subclass(Loud)
+    with private.plain_tensors():
+        assert tensor.numel() == 3
+
+
+def test_fake_tensors_are_told_from_real_ones():
+    with FakeTensorMode():
+        fake = torch.ones(1)
+    assert list(map(private.is_fake, (fake, torch.ones(1, device="meta"), torch.ones(1)))) == [True, True, False]
+
+
+def test_backward_pass_has_an_identity_an_end_and_a_frame():
+    events = []
+
+    def hook(_gradient):
+        events.extend([private.backward_pass() is not None, private.runs_backward(sys._getframe(1))])
+        private.at_end_of_backward(lambda: events.append("end"))
+
+    tensor = torch.ones(1, requires_grad=True)
+    tensor.register_hook(hook)
+    tensor.sum().backward()
+    assert (events, private.backward_pass()) == ([True, True, "end"], None)

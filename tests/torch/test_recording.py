@@ -1,0 +1,80 @@
+"""Every way into c10d reaches the journal, and the job cannot tell."""
+
+import json
+from pathlib import Path
+
+import pytest
+from watched import assert_healthy, forked, watch
+
+from rankwatch import Call, State
+from rankwatch.journal.reader import JournalReader
+
+JOB = Path(__file__).parent / "jobs" / "recorded.py"
+
+
+def record(tmp_path, scenario):
+    """Rank 1's tasks between its init and its teardown."""
+    run = watch(tmp_path, forked(2, JOB, scenario))
+    assert_healthy(run)
+    attempt = run.folder / "attempts" / "1"
+    reader = JournalReader(attempt, json.loads((attempt / "evidence.json").read_text())["members"][1]["journal"])
+    reader.read()
+    first, *tasks, last = reader.ring.tasks
+    assert (first.op, last.op) == ("init", "destroy")
+    assert all(task.state is State.FINISHED for task in tasks)
+    assert all(str(JOB) in {frame.file for frame in task.stack} for task in tasks)
+    return tasks
+
+
+def test_every_op_is_recorded_with_its_arguments_and_global_ranks(tmp_path):
+    tasks = record(tmp_path, "every_op")
+    assert [Call(**{name: getattr(task, name) for name in Call.__slots__}) for task in tasks] == [
+        Call("all_reduce", "float32", 6, "max"),
+        Call("all_reduce", "float32", 4, "sum"),
+        Call("reduce", "int64", 3, "product", root=1),
+        Call("broadcast", "bfloat16", 4, root=1),
+        *[Call("all_gather", "float32", 6)] * 2,
+        Call("gather", "float32", 5, root=0),
+        Call("scatter", "float32", 5, root=0),
+        *[Call("reduce_scatter", "float32", 8, "sum")] * 2,
+        Call("all_to_all", "float32", 6, send_splits=(2, 4), recv_splits=(4,)),
+        Call("barrier"),
+        Call("monitored_barrier"),
+        Call("send", "float32", 7, peer=0, tag=9),
+        Call("recv", "float32", 8),
+        Call("send", "float32", 9, peer=0),
+        Call("recv", "float32", 9, peer=0),
+        Call("new_group"),
+        Call("broadcast", "float32", 1, root=1),
+        Call("destroy"),
+    ]
+    assert {task.group.members for task in tasks[-3:]} == {(1,)}
+
+
+@pytest.mark.parametrize(
+    ("scenario", "calls"),
+    [
+        ("ddp", [("broadcast", 20), ("all_reduce", 20)]),
+        ("fsdp", [("all_gather", 20), ("reduce_scatter", 20)]),
+        ("dtensor", [("all_gather", 6)]),
+    ],
+)
+def test_calls_inside_a_library_are_recorded(tmp_path, scenario, calls):
+    assert [(task.op, task.count) for task in record(tmp_path, scenario)][-len(calls) :] == calls
+
+
+def test_compiled_graph_stays_whole_and_each_run_is_recorded_once(tmp_path):
+    assert [task.reduce_op for task in record(tmp_path, "compiled")] == ["sum", "max"] * 2
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ops"),
+    [
+        ("nothing_is_sent", []),
+        ("forked_child", ["barrier"]),
+        ("tensors_are_freed", ["all_reduce"] * 2),
+        ("wrapped_names_behave", ["all_reduce"]),
+    ],
+)
+def test_job_sees_no_difference_and_only_real_calls_count(tmp_path, scenario, ops):
+    assert [task.op for task in record(tmp_path, scenario)] == ops
