@@ -1,0 +1,42 @@
+"""Tasks that are not tests. Run them through ./dev."""
+
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+PACKAGES = sorted(str(path.parent) for path in Path("packages").glob("*/pyproject.toml"))
+BENCHMARKS = ("latency", "idle", "overhead")
+ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def install_with_torch(session: nox.Session) -> None:
+    session.install("torch==2.13.0", "numpy", *PACKAGES)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Watch a real PyTorch job hang and get its verdict."""
+    install_with_torch(session)
+    job = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "3", "examples/train.py"]
+    session.run("rankwatch", "run", "--on-fault", "kill", "--", *job, env=ON_ONE_MACHINE, success_codes=[3])
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Run the named benchmarks, or all."""
+    if unknown := set(session.posargs) - set(BENCHMARKS):
+        session.error(f"no benchmark is called {', '.join(sorted(unknown))}. Choose from: {', '.join(BENCHMARKS)}")
+    install_with_torch(session)
+    for name in session.posargs or BENCHMARKS:
+        session.run("python", f"benchmarks/{name}.py", env=ON_ONE_MACHINE)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build each distribution into dist/."""
+    session.install("build")
+    for package in PACKAGES:
+        session.run("python", "-m", "build", "--outdir", "dist", package, silent=True)
