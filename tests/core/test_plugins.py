@@ -1,8 +1,10 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 import toys
-from watched import environment, rankwatch, watch
+from watched import KILL, environment, rankwatch, watch
 
 from rankwatch import hookimpl
 from rankwatch.plugins import TOOLS, Plugins
@@ -40,6 +42,13 @@ def test_tool_plugin_adds_a_cause_a_report_an_action_and_a_command(tmp_path):
     assert run.verdict["cause"] == (run.folder / "cause.txt").read_text() == "odd"
     assert (run.folder / "acted").read_text() == "True"
     assert rankwatch("hello", env=environment(**env)).stdout == "hello\n"
+
+
+def test_example_plugin_lists_the_culprits_host(tmp_path):
+    source = (Path(__file__).parents[2] / "examples" / "plugin" / "rankwatch_suspects.py").read_text()
+    env = toys.env(toys.install_plugin(tmp_path / "plugin", TOOLS, source))
+    run = watch(tmp_path, toys.job(tmp_path, toys.HANGS), *KILL, env=env)
+    assert (run.folder / "suspects.txt").read_text() == f"{os.uname().nodename}\n"
 
 
 def test_listing_names_built_in_plugins_and_says_why_one_is_off(tmp_path):

@@ -46,7 +46,8 @@ def every_op(rank):
 
 
 def ddp(rank):
-    DistributedDataParallel(torch.nn.Linear(4, 4))(torch.ones(4)).sum().backward()
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    model(torch.ones(4)).sum().backward()
     time.sleep(0.5)  # DDP's constructor waits in C++, so only the monitor's next poll sees those calls end
 
 

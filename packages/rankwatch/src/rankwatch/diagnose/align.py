@@ -33,8 +33,13 @@ def first_parting(mine: RankState, theirs: RankState, channel: Channel, seq: int
     first = seq
     while all(first - 1 in side for side in tasks):
         first -= 1
+    runs = [_run(side, first) for side in tasks]
+    stacks = {id(task.stack): task.stack for run in runs for task in run}  # the tasks of one call site share theirs
+    path_of = {key: path(stack) for key, stack in stacks.items()}
     kinds: dict[tuple[Path, str], int] = {}
-    ours, others = ([kinds.setdefault(_kind(task), len(kinds)) for task in _run(side, first)] for side in tasks)
+    ours, others = (
+        [kinds.setdefault((path_of[id(task.stack)], ops.signature(task)), len(kinds)) for task in run] for run in runs
+    )
     paths = [kind[0] for kind in kinds]
     legal: set[tuple[int, int]] = set()  # different lines that have paired well, as a root's and the others' do
     for at in range(min(seq - first + 1, len(ours), len(others))):
@@ -57,10 +62,6 @@ def usually_follows(state: RankState, first: CommTask, second: CommTask) -> bool
         for seq, task in tasks.items()
         if seq + 1 in tasks and seq + 1 < first.seq
     )
-
-
-def _kind(task: CommTask) -> tuple[Path, str]:
-    return path(task.stack), ops.signature(task)
 
 
 def _run(tasks: Mapping[int, CommTask], first: int) -> list[CommTask]:

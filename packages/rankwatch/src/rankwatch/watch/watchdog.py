@@ -18,6 +18,8 @@ IMPATIENCE = 3.0
 """A wait of this length is blamed on someone if a timeout or the user cuts it short."""
 _QUIET_AFTER = 3.0
 _QUIET_PERIOD = 1.0
+_LONGEST_QUIET_PERIOD = 10.0
+_QUIET_DUTY = 0.005
 _SUSPENDED = 5.0
 _SAMPLE_PERIOD = 15.0
 _MOST_SAMPLED = 4
@@ -34,6 +36,8 @@ class Case:
     name: str = ""
     closed: bool = False
     judged_at: float = 0.0
+    cost: float = 0.0
+    """The processor time of its last judging."""
     suspected_at: float = 0.0
     sampled_at: float = float("-inf")
     sampled: dict[int, bool] = field(default_factory=dict)
@@ -65,7 +69,9 @@ class Watchdog:
             late = {} if self.roster.has_blind_spots else worlds.latecomers(case.world, processes)
             case.seats = dict(sorted({**late, **case.world.seats}.items()))
             if case.seats and (last or self._is_due(case, now)):
+                before = time.thread_time()
                 self._judge(case, now, last=last)
+                case.cost = time.thread_time() - before
         self._ticked_at = time.monotonic()
 
     def current(self) -> Case | None:
@@ -109,7 +115,10 @@ class Watchdog:
     def _is_due(self, case: Case, now: float) -> bool:
         processes = [seat.process for seat in case.seats.values()]
         quiet = all(p.steady_for > _QUIET_AFTER and (p.gone_at is None or p.settled) for p in processes)
-        return not quiet or now - case.judged_at >= _QUIET_PERIOD
+        # A proven hang may stand for hours, and is the dearest state to judge. Only an ending can add to it.
+        proven = case.attempt.is_hung and all(process.gone_at is None for process in processes)
+        period = min(case.cost / _QUIET_DUTY, _LONGEST_QUIET_PERIOD) if proven else 0.0
+        return not quiet or now - case.judged_at >= max(period, _QUIET_PERIOD)
 
     def _judge(self, case: Case, now: float, *, last: bool) -> None:
         case.judged_at = now

@@ -20,7 +20,7 @@ from rankwatch.watch.watchdog import Case, Watchdog
 
 _PERIOD = 0.25
 _LONGEST_PERIOD = 0.75
-_DUTY = 0.1
+_DUTY = 0.02
 _LACKS_PATIENCE = 20.0
 
 
