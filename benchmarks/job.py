@@ -1,0 +1,78 @@
+"""job.py FUNCTION ARGUMENT: the ranks of every benchmark. Lines that start with `@` are for the benchmark."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+FAULTS: dict[str, Callable[[], object]] = {
+    "skipped": dist.barrier,
+    "mismatch": lambda: None,
+    "deadlock": lambda: dist.recv(torch.ones(1), 0),
+    "died": lambda: 1 / 0,
+}
+
+
+def tell(name: str, value: float) -> None:
+    os.write(1, f"@{name} {value}\n".encode())
+
+
+def fill_the_journal() -> None:
+    for _ in range(4100):
+        dist.broadcast(torch.ones(1), 0)
+    dist.all_reduce(torch.ones(1))
+
+
+def fault(cause: str) -> None:
+    fill_the_journal()
+    faulty = dist.get_rank() == 1
+    if faulty:
+        tell("fault", time.monotonic())
+        FAULTS[cause]()
+    try:
+        while True:
+            dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if faulty and cause == "mismatch" else dist.ReduceOp.SUM)
+    except RuntimeError:
+        tell("error", time.monotonic())
+        raise
+
+
+def idle(state: str) -> None:
+    fill_the_journal()
+    tell("ready", 0)
+    while True:
+        if state == "asleep" or (state == "waiting" and dist.get_rank() == 1):
+            time.sleep(600)
+        elif state == "hung" and dist.get_rank() == 1:
+            dist.barrier()
+        for _ in range(10):
+            dist.all_reduce(torch.ones(1))
+        time.sleep(0.1)
+
+
+def timed(work: str) -> None:
+    tensor, batch = torch.ones(1), torch.ones(64, 512)
+    model = DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))))
+    step, count = {
+        "call": (lambda: dist.all_reduce(tensor), 10_000),
+        "step": (lambda: model(batch).sum().backward(), 200),
+    }[work]
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    if dist.get_rank() == 0:
+        tell("seconds", statistics.median(times))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 600))))
+    globals()[sys.argv[1]](sys.argv[2])
+    dist.destroy_process_group()
