@@ -87,6 +87,8 @@ class Watcher:
             before = time.thread_time()
             self._guarded(self._tick)
             pause = min(max(_PERIOD, (time.thread_time() - before) / _DUTY), _LONGEST_PERIOD)
+            if any(case.attempt.is_pending and not case.closed for case in self.watchdog.cases):
+                pause = _PERIOD
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
