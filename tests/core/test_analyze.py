@@ -66,6 +66,13 @@ def test_resaved_json_gives_the_same_verdict(run, resave):
     assert rankwatch("analyze", run).stdout == before
 
 
+def test_white_space_around_notes_is_no_damage(run):
+    before = rankwatch("analyze", run).stdout
+    for path in run.rglob("*.notes"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b" \r\n\n"))
+    assert rankwatch("analyze", run).stdout == before
+
+
 @pytest.mark.parametrize("suffix", [".ring", ".notes"])
 @pytest.mark.parametrize(
     "damage",

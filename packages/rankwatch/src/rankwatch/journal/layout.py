@@ -159,7 +159,7 @@ def pack_note(note: Mapping[str, object]) -> bytes:
 
 
 def unpack_note(line: bytes) -> Any:
-    checksum, _, body = line.rstrip(b"\r").partition(b" ")
+    checksum, _, body = line.partition(b" ")
     if int(checksum, 16) != zlib.crc32(body):
         raise ValueError("wrong checksum")
     return json.loads(body)

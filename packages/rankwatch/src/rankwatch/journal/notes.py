@@ -136,7 +136,7 @@ class Notes:
         """Take the whole lines of what was appended; the writer may be in the middle of the last."""
         whole = appended[: appended.rfind(b"\n") + 1]
         self.data += whole
-        for line in whole.splitlines():
+        for line in filter(None, map(bytes.strip, whole.splitlines())):
             try:
                 self._take(layout.unpack_note(line))
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
