@@ -1,5 +1,6 @@
 """A fault of rankwatch's own costs one warning, and never the job."""
 
+import gc
 import shlex
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sys
 import pytest
 import toys
 from watched import RANKWATCH, Run, rankwatch, until, watch
+
+from rankwatch.record import threads
 
 
 def assert_unharmed(run, words):
@@ -85,3 +88,9 @@ def test_killed_watcher_leaves_a_job_that_runs_on_and_can_be_analyzed(tmp_path):
         assert done.stdout.startswith("rankwatch: rank 1 made an extra collective")
         (warning,) = run.warnings
         assert "the watcher is gone" in warning
+
+
+def test_reading_the_threads_frames_never_starts_a_collection_where_that_deadlocks(monkeypatch):
+    monkeypatch.setattr(threads, "_COLLECTS_UNDER_LOCK", True)
+    monkeypatch.setattr(sys, "_current_frames", gc.isenabled)
+    assert (threads.current_frames(), gc.isenabled()) == (False, True)

@@ -3,8 +3,10 @@
 - A call returns at once, and a thread runs it later, in the order of its stream and its communicator.
 - A synchronous collective returns no Work. `wait()` orders streams and does not block; futures complete at once.
 - A call ends when every member has started the same one, and otherwise never. Tags are ignored.
-- A batch is launched by `_end_coalescing`. Backward runs on a thread with no Python frames.
+- A batch is launched by `_end_coalescing`, and single messages have communicators of their own.
+- Backward runs on a thread with no Python frames.
 - A captured call runs at each replay, and querying an event during a capture breaks the capture.
+- A split connects whatever its members name it. Calls under the time estimator are never sent.
 """
 
 import _thread
@@ -15,18 +17,22 @@ import threading
 import time
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 NAME = "slownccl"
+_CPU = torch.device("cpu")
 link_is_cut = False
+device_has_faulted = False
 
 _counts = Counter()
 _communicators = {}
 _launches = {}
 _batches = {}
 _captures = []
+_estimates = []
 
 
 class Stream:
@@ -49,6 +55,8 @@ class Event:
         stream.enqueue(self.reached.set)
 
     def query(self):
+        if device_has_faulted:
+            raise RuntimeError("CUDA error: device-side assert triggered")
         for graph in _captures:
             graph.is_broken = True
         return self.reached.is_set()
@@ -82,13 +90,15 @@ def compute(seconds):
     _current.enqueue(lambda: time.sleep(seconds))
 
 
-def _launch(group, calls):
+def _launch(group, calls, batched=False):
     """`calls` holds (ends, what must agree); a collective has no ends."""
     store, rank, ready, done = dist.distributed_c10d._get_default_store(), group.rank(), Event(), threading.Event()
+    pair = frozenset() if batched else frozenset(calls[0][0])
+    name = ("split" if group.group_desc == "split" else group.group_name, *sorted(pair))
     mine, theirs = [], []
     for ends, signature in calls:
-        _counts[group.group_name, ends] += 1
-        key = f"{group.group_name}/{ends}/{_counts[group.group_name, ends]}/{signature}"
+        _counts[name, ends] += 1
+        key = f"{name}/{ends}/{_counts[name, ends]}/{signature}"
         mine.append(f"{key}/{rank}")
         theirs += [f"{key}/{member}" for member in ends or range(group.size())]
 
@@ -101,10 +111,9 @@ def _launch(group, calls):
         done.set()
 
     ready.record(_current)
-    pair = frozenset(calls[0][0]) if len(calls) == 1 else frozenset()
-    if (group.group_name, pair) not in _communicators:
-        _communicators[group.group_name, pair] = Stream()
-    _communicators[group.group_name, pair].enqueue(run)
+    if name not in _communicators:
+        _communicators[name] = Stream()
+    _communicators[name].enqueue(run)
     return done
 
 
@@ -119,7 +128,9 @@ def _call(boxed, tensors, signature, *, peer=None, sends=False, async_op=True):
     group = dist.ProcessGroup.unbox(boxed)
     ends = () if peer is None else (group.rank(), peer) if sends else (peer, group.rank())
     call = (ends, (signature, sum(tensor.numel() for tensor in tensors)))
-    if group.group_name in _batches:
+    if _estimates:
+        _estimates.append(call)
+    elif group.group_name in _batches:
         _batches[group.group_name].append(call)
     elif _captures:
         _captures[0].launches.append(functools.partial(_launch, group, [call]))
@@ -151,7 +162,26 @@ def _start_batch(group, _device):
 
 
 def _end_batch(group, _device):
-    return _work(_launch(group, _batches.pop(group.group_name)), [torch.zeros(1)])
+    return _work(_launch(group, _batches.pop(group.group_name), batched=True), [torch.zeros(1)])
+
+
+def _split(parent, members, *, group_name, **_options):
+    store, kind = dist.PrefixStore("split", parent.get_group_store()), dist.ProcessGroup.BackendType.CUSTOM
+    place = (members.index(parent.rank()), len(members))
+    group = dist.ProcessGroup(store, *place)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, *place))
+    group._set_group_name(group_name)
+    group._set_group_desc("split")
+    return group
+
+
+@contextlib.contextmanager
+def able_to_split():
+    """`split_group` asks for an accelerator."""
+    dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+    with mock.patch.multiple(torch.accelerator, is_available=lambda: True, current_accelerator=lambda: _CPU):
+        yield
 
 
 def _done(work, get_future=dist.Work.get_future):
@@ -195,7 +225,10 @@ def install():
             "recv_": _recv,
         }.items():
             _library.impl(name, kernel, "CPU")
-    dist.ProcessGroupGloo.supports_coalescing = True
+    gloo = dist.ProcessGroupGloo
+    gloo.supports_coalescing = gloo.supports_splitting = gloo.supports_time_estimate = True
+    gloo._start_time_estimate, gloo._end_time_estimate = lambda _: _estimates.append(0), lambda _: _estimates.clear()
+    dist.ProcessGroup.split_group = _split
     dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing = _start_batch, _end_batch
     dist.Work.wait, dist.Work.get_future_result = _wait, lambda work: _Result(work)
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = _run_backward

@@ -20,7 +20,15 @@ def run(request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["host_runs_far_ahead", "tags_are_ignored", "batch_receives_first", "only_one_rank_uses_a_graph"]
+    "scenario",
+    [
+        "host_runs_far_ahead",
+        "tags_are_ignored",
+        "batch_receives_first",
+        "batch_overtakes_a_single_message",
+        "split_after_a_group_of_one",
+        "one_rank_estimates_a_call",
+    ],
 )
 def test_healthy_job_hears_nothing(run, scenario):
     assert_healthy(run(scenario, 2))
@@ -44,6 +52,16 @@ def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, c
 
 def test_ranks_that_wait_for_the_device_are_not_called_stalled(run):
     assert_fault(run("asleep", 3, stall_after=8), "stalled", [1], proven=False)
+
+
+def test_each_replay_counts_once_and_no_event_is_queried_during_the_capture(tmp_path):
+    """The peer's plain calls are the yardstick. NCCL itself wants a call captured on all ranks or none."""
+    assert_healthy(watch(tmp_path, forked(2, JOB, "only_one_rank_uses_a_graph", "standin"), *KILL))
+
+
+@pytest.mark.parametrize("scenario", ["device_error_is_raised", "device_error_aborts_the_watchdog"])
+def test_rank_whose_own_device_faults_is_no_victim(tmp_path, scenario):
+    assert_fault(watch(tmp_path, forked(3, JOB, scenario, "standin"), *KILL), "died", [1])
 
 
 def test_call_that_all_have_started_and_that_never_ends_is_a_transport_fault(tmp_path):

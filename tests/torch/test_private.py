@@ -47,6 +47,25 @@ def test_batch_methods_belong_to_the_group_class():
     assert {private.START_BATCH, private.END_BATCH} <= vars(dist.ProcessGroup).keys()
 
 
+def test_reduce_op_gives_its_number_inside_a_kernel(world):
+    seen, library = [], private.library("c10d")
+
+    def describe(run):
+        return lambda *args: seen.append(calls.describe(calls.SPELLINGS["allreduce_"], args[1:], ())) or run(*args)
+
+    private.add_kernel(library, "allreduce_", describe)
+    for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.BXOR):
+        dist.all_reduce(torch.ones(1, dtype=torch.int32), op)
+    private.remove_kernels(library)
+    assert [call.reduce_op for call in seen] == ["sum", "max", "bxor"]
+
+
+def test_time_estimator_uses_the_backends_methods():
+    source = inspect.getsource(private.c10d._time_estimator)
+    assert private.START_ESTIMATE in source and private.END_ESTIMATE in source
+    assert bool(private.estimating_backends()) == dist.is_nccl_available()
+
+
 def test_members_and_backends_of_a_group(world):
     assert (private.members_of(world), private.backends_of(world)["cpu"]) == ([0], "gloo")
     assert private.members_of(object()) is None

@@ -1,6 +1,7 @@
 """The same scenarios on NCCL and on its stand-in: on_device.py SCENARIO nccl|standin"""
 
 import contextlib
+import ctypes
 import os
 import sys
 import time
@@ -87,6 +88,64 @@ def only_one_rank_uses_a_graph(rank):
     synchronize()
 
 
+def split_after_a_group_of_one(rank):
+    dist.new_group([0])
+    with contextlib.nullcontext() if REAL else standin.able_to_split():
+        group = dist.split_group(split_ranks=[[0, 1]], pg_options=None if REAL else object())
+    compute(2 * rank)
+    dist.all_reduce(torch.ones(4), group=group)
+    if rank == 1:
+        synchronize()
+        time.sleep(1)
+    dist.destroy_process_group(group)
+    connected(None)
+
+
+def one_rank_estimates_a_call(rank):
+    connected(None)
+    if rank == 0:
+        with dist._time_estimator(device=torch.ones(1).device):
+            dist.all_reduce(torch.ones(1000))
+    connected(None)
+
+
+def batch_overtakes_a_single_message(rank):
+    def exchange(order):
+        op = dist.irecv if rank else dist.isend
+        for size in order:
+            data = torch.ones(size)
+            works = [op(data, 1 - rank)] if size == 4 else dist.batch_isend_irecv([dist.P2POp(op, data, 1 - rank)])
+            yield from works
+
+    for order in ((4, 8), (8, 4) if rank else (4, 8)):  # the first round connects both communicators
+        for work in list(exchange(order)):
+            work.wait()
+        synchronize()
+
+
+def _device_faults(rank, seen_by):
+    connected(None)
+    if rank == 1:
+        compute(600)
+        standin.device_has_faulted = True
+    dist.all_reduce(torch.ones(4))
+    if rank == 1:
+        seen_by()
+    synchronize()
+
+
+def device_error_is_raised(rank):
+    _device_faults(rank, lambda: time.sleep(1) or standin.Event().query())  # !
+
+
+def device_error_aborts_the_watchdog(rank):
+    def abort_from_a_native_thread():
+        libc = ctypes.CDLL(None)
+        libc.pause(libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.abort, None))  # !
+
+    _device_faults(rank, abort_from_a_native_thread)
+
+
 def extra_call(rank):
     connected(None)
     for step in range(4):
@@ -170,4 +229,5 @@ if __name__ == "__main__":
         torch.set_default_device("cuda")
     else:
         standin.install()
-    play(globals(), "nccl" if REAL else standin.NAME)
+    eager = {"device_id": torch.ones(1).device} if REAL and sys.argv[1].startswith("split") else {}
+    play(globals(), "nccl" if REAL else standin.NAME, **eager)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from types import FrameType
 
-from rankwatch.record import Recorder
+from rankwatch.record import Recorder, current_frames
 from rankwatch_torch import private
 from rankwatch_torch.works import Flight, Works
 
@@ -22,7 +21,7 @@ class Backward:
         """On a GPU, backward runs on a thread with none of the user's frames. They are on the one that waits for it."""
         if private.backward_pass() is None or threading.get_ident() == threading.main_thread().ident:
             return None
-        waiting = [frame for frame in sys._current_frames().values() if private.runs_backward(frame)]
+        waiting = [frame for frame in current_frames().values() if private.runs_backward(frame)]
         return waiting[0] if len(waiting) == 1 else None
 
     def launched(self, flight: Flight) -> None:

@@ -107,7 +107,14 @@ class Groups:
         if not self._recorder.joined:
             return None
         record = self._recorder.begin(None, "", Call("split_group"))
-        return lambda _result, error: self._recorder.settle(record, error)
+
+        def after(group: Any, error: BaseException | None) -> None:
+            self._recorder.settle(record, error)
+            if isinstance(group, c10d.ProcessGroup) and (members := private.members_of(group)):
+                # Not c10d's name for it, which hashes how many groups this rank is in and so differs between members.
+                self._remember(group, self._recorder.declare("split", members, description=group.group_desc))
+
+        return after
 
     def _destroy(self, arguments: Arguments) -> After | None:
         world, group = c10d.GroupMember.WORLD, arguments.get("group")

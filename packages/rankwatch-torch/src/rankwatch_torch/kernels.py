@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rankwatch import ANY
 from rankwatch.record import After, Patches, Record, Recorder
 from rankwatch_torch import calls, private, streams
 from rankwatch_torch.backward import Backward
@@ -30,6 +31,7 @@ class Kernels:
         self._graphs = graphs
         self._backward = backward
         self._batches: dict[tuple[int, int], Flight] = {}
+        self._estimating: set[int] = set()
 
     def install(self, patches: Patches, undo: ExitStack) -> None:
         around = self._recorder.around
@@ -41,6 +43,9 @@ class Kernels:
         private.add_kernel(functional, "wait_tensor", around(self._works.wait_for_output))
         patches.wrap(c10d.ProcessGroup, private.START_BATCH, around(self._start_batch))
         patches.wrap(c10d.ProcessGroup, private.END_BATCH, around(self._end_batch))
+        for backend in private.estimating_backends():
+            patches.wrap(backend, private.START_ESTIMATE, around(self._start_estimate))
+            patches.wrap(backend, private.END_ESTIMATE, around(self._end_estimate))
 
     def _call(self, spelling: calls.Spelling, _keys: object, *args: Any) -> After | None:
         with private.plain_tensors():
@@ -54,13 +59,16 @@ class Kernels:
         if handle and not self._recorder.is_open(handle):
             self._recorder.stop_counting(handle)  # gloo lets a destroyed group work on
             return None
-        if backend == "fake" or not self._recorder.joined:
+        if backend == "fake" or not self._recorder.joined or threading.get_ident() in self._estimating:
             return None
 
         on_nccl = streams.is_nccl(backend)
         numbered = handle is not None and call.peer != handle.rank
+        batch = self._batches.get((threading.get_ident(), id(group)))
         if on_nccl:
             call.tag = 0  # NCCL pairs messages by order alone
+            if batch and call.peer != ANY and group.bound_device_id is None:
+                backend = f"{backend}+batch"  # a lazy group gives single messages communicators of their own
             if streams.capturing():
                 if handle:
                     self._graphs.capture(Captured(handle, backend, call, numbered, device))
@@ -68,7 +76,6 @@ class Kernels:
             stream = streams.current(device)
         else:
             stream = 0 if device.type == "cpu" or backend in _HOST_BACKENDS else _FOREIGN_STREAM
-        batch = self._batches.get((threading.get_ident(), id(group)))
         record = self._recorder.begin(
             handle,
             backend,
@@ -105,6 +112,13 @@ class Kernels:
             with private.plain_tensors():
                 self._works.launched(flight, work, calls.tensors(outputs))
             self._backward.launched(flight)
+
+    def _start_estimate(self, _backend: object) -> After:
+        """Inductor asks NCCL how long calls would take. They have real tensors, and are never sent."""
+        return lambda _result, error: None if error else self._estimating.add(threading.get_ident())
+
+    def _end_estimate(self, _backend: object) -> None:
+        self._estimating.discard(threading.get_ident())
 
     def _start_batch(self, group: Any, *_args: object, **_kwargs: object) -> After:
         def after(_result: object, error: BaseException | None) -> None:

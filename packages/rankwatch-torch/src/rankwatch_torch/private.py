@@ -16,6 +16,8 @@ CREATE_GROUP = "_new_process_group_helper"
 ABORT_GROUP = "_abort_process_group"
 START_BATCH = "_start_coalescing"
 END_BATCH = "_end_coalescing"
+START_ESTIMATE = "_start_time_estimate"
+END_ESTIMATE = "_end_time_estimate"
 FUNCTIONAL = "_c10d_functional"
 
 
@@ -29,6 +31,11 @@ def backends_of(group: object) -> dict[str, str]:
     """The group's backend for each type of device."""
     config: str = c10d._world.pg_backend_config.get(group, "")
     return {device: backend for device, _, backend in (pair.partition(":") for pair in config.split(","))}
+
+
+def estimating_backends() -> list[type]:
+    backends = _C._distributed_c10d.Backend.__subclasses__()
+    return [backend for backend in backends if {START_ESTIMATE, END_ESTIMATE} <= vars(backend).keys()]
 
 
 def library(namespace: str) -> Any:

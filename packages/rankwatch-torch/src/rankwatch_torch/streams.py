@@ -50,7 +50,7 @@ class Mark:
             with torch.cuda.device(self._device):  # or else this thread would open a context on device 0
                 return State.FINISHED if self._event.query() else None
         except RuntimeError:
-            return State.FAILED  # the device has faulted, and the job is about to hear of it
+            return State.UNOBSERVED  # its own device has faulted. FAILED would pass it off as a peer's victim
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
 
 _MOST_OUTPUTS = 1024
+_MOST_ON_ONE_BUFFER = 16
 
 
 @dataclass(eq=False)
@@ -82,8 +83,9 @@ class Works:
             key = id(work)
             flight.work = weakref.ref(work, lambda _: self._forget(key))
             self._flights[key], self._pins[threading.get_ident()] = flight, work
-            for address in filter(None, map(_address, outputs)):
-                self._by_output[address] = [*(f for f in self._by_output.get(address, ()) if f.is_open), flight]
+            for address in set(map(_address, outputs)) - {0}:
+                earlier = self._by_output.get(address, [])[-_MOST_ON_ONE_BUFFER:]
+                self._by_output[address] = [*(other for other in earlier if other.is_open), flight]
         elif flight.device:
             flight.mark, fence = streams.Mark(flight.device), streams.current(flight.device)
         for record in flight.records:

@@ -33,7 +33,11 @@ def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
         # Any one of the missing might be enough to let it go.
         return missing if id(task) in certain and missing <= threads.keys() else set()
 
-    while free := [rank for rank, own in threads.items() if not all(any(map(holders, thread)) for thread in own)]:
+    def is_stuck(thread: list[CommTask]) -> bool:
+        # A device's batch blocks the host only to connect, and nothing tells which of its peers that is for.
+        return all(map(holders, thread)) if thread[0].stream else any(map(holders, thread))
+
+    while free := [rank for rank, own in threads.items() if not all(map(is_stuck, own))]:
         for rank in free:
             del threads[rank]
     found = {}

@@ -16,6 +16,7 @@ RANKWATCH_API = 1
 
 _SHUTDOWN = 2.0
 """A launcher that ends a job signals all of its ranks within this time."""
+_SHORTEST_TIMEOUT = 3.0
 _ADVICE = {
     "SIGKILL": "Look for the out-of-memory killer (dmesg, the cgroup's memory.events) or a scheduler's limit.",
     "SIGTERM": "Find what sent the signal: a scheduler, a preemption or a person.",
@@ -59,12 +60,25 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
         return True
     if state.told_to_end_at is not None and state.told_to_end_at <= ending.at:
         return not _singled_out(snapshot, state, state.told_to_end_at)
-    # gloo aborts from its own thread when a peer misbehaves, and NCCL's watchdog does on a timeout.
-    if ending.signal == "SIGABRT" and ending.native_thread and (state.history.unfinished or state.history.failed):
+    if ending.signal == "SIGABRT" and ending.native_thread and _aborted_over_a_call(snapshot, state, ending):
         return True
     # Its last call failed, and it went down with an error of its own making.
     calls = [task for task in state.tasks[-4:] if task.op != "destroy"]
     return bool(calls) and calls[-1].state is State.FAILED and ending.signal != "SIGKILL"
+
+
+def _aborted_over_a_call(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
+    """gloo aborts from its own thread when a peer misbehaves. NCCL's watchdog does on a timeout or a lost peer, but
+    also on an error of the rank's own device, which is all that is left if neither can have happened."""
+    tasks = state.history.unfinished
+    if state.history.failed or any(
+        not task.stream or ending.at - task.issued_at >= _SHORTEST_TIMEOUT for task in tasks
+    ):
+        return True
+    others = [other for other in snapshot.ranks.values() if other is not state]
+    unseen = len(snapshot.ranks) < snapshot.size
+    lost = any(other.host != state.host or (other.ending and other.ending.at < ending.at) for other in others)
+    return bool(tasks) and (unseen or lost)
 
 
 def _singled_out(snapshot: Snapshot, state: RankState, told_at: float) -> bool:

@@ -345,7 +345,7 @@ class Recorder:
         """Here, so that the waits that end soon cost no walk of the stack."""
         for record, thread in list(self._waiting.items()):
             if record.state is not State.ISSUED and not record.wait_site:
-                record.wait_site = self._sites.of(sys._current_frames().get(thread))
+                record.wait_site = self._sites.of(threads.current_frames().get(thread))
                 if record.wait_site:
                     ring.update(record)
 

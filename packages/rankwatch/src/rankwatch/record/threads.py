@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 import threading
@@ -9,6 +10,8 @@ from collections.abc import Collection
 from types import FrameType
 
 from rankwatch.record.sites import stack_of
+
+_COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
 
 # Threads that libraries start for chores of their own. Any thread not known here counts as able to issue.
 _CHORES = re.compile(
@@ -20,9 +23,20 @@ _CHORES = re.compile(
 )
 
 
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames`, which before Python 3.11.9 deadlocks if it sets off the garbage collector."""
+    if not (_COLLECTS_UNDER_LOCK and gc.isenabled()):
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 def free_threads(waiting: Collection[int]) -> int:
     """`waiting` holds the idents of the threads that are in a recorded wait."""
-    frames = sys._current_frames()
+    frames = current_frames()
     frames.pop(threading.get_ident())
     return sum(ident not in waiting and could_issue(frame) for ident, frame in frames.items())
 
