@@ -17,7 +17,7 @@ CONTRACT = ("format", "cause", "proven", "final", "culprits", "summary", "sites"
 
 
 def unpack(sample, folder):
-    shutil.unpack_archive(sample, folder)
+    shutil.unpack_archive(sample, folder, filter="data")
     return folder / "run"
 
 

@@ -55,6 +55,26 @@ def test_bad_command_line_gets_one_line(tmp_path, arguments, status, words):
     assert not list(tmp_path.iterdir())
 
 
+def test_script_without_a_shebang_runs_as_from_a_shell(tmp_path):
+    (tmp_path / "job").write_text('printf "%s" "$1"; exit 5')
+    (tmp_path / "job").chmod(0o755)
+    run = watch(tmp_path, ["./job", "a $(b)"])
+    assert (run.status, run.out) == (5, "a $(b)")
+
+
+def test_wrapped_builtins_still_pickle_and_do_not_bind(tmp_path):
+    body = "import pickle\nassert pickle.loads(pickle.dumps(os.kill)) is os.kill\ntype('C', (), {'f': sys.exit})().f(0)"
+    assert_healthy(watch(tmp_path, toys.job(tmp_path, body, ranks=1), env=toys.env()))
+
+
+@pytest.mark.parametrize("leave", ["exit(0)", "raise SystemExit", "raise SystemExit('the loss is NaN')"])
+def test_any_way_to_exit_gets_its_line(tmp_path, leave):
+    command = toys.job(tmp_path, f"if toy.rank == 1:\n    {leave}  # !\ntoy.collective('barrier')")
+    with Run(tmp_path, command, env=toys.env()) as run:
+        run.wait_for("Cause: died")
+        assert run.verdict["culprits"] == [1] and any(line.endswith("# !") for line in run.lines)
+
+
 def test_job_without_ranks_is_said_to_have_none(tmp_path):
     run = watch(tmp_path, [sys.executable, "-c", "pass"])
     assert (run.status, run.verdict["cause"], run.headlines) == (0, "unknown", ["rankwatch: no rank was seen"])

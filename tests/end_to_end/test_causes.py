@@ -34,6 +34,8 @@ def run_scenario(tmp_path, job, scenario, ranks, *, stall_after=600, launcher=fo
         ("destroyed_early", 3, [1]),
         ("new_group_by_members_only", 3, [0]),
         ("send_left_out", 2, [0]),
+        ("a_stage_runs_a_microbatch_fewer", 3, [1]),
+        ("a_pair_differs_from_its_sibling", 4, [1]),
     ],
 )
 def test_skipped(tmp_path, scenario, ranks, culprits):
@@ -41,8 +43,8 @@ def test_skipped(tmp_path, scenario, ranks, culprits):
 
 
 @pytest.mark.parametrize(("scenario", "culprit"), [("skipped_on_a_subgroup", 3), ("skipped_within_a_pair", 1)])
-def test_call_left_out_on_a_subgroup_is_a_cycle_that_names_its_rank(tmp_path, scenario, culprit):
-    assert_fault(run_scenario(tmp_path, "skipped", scenario, 4), "deadlock", [culprit])
+def test_call_left_out_on_a_subgroup_is_named_though_it_shows_as_a_cycle(tmp_path, scenario, culprit):
+    assert_fault(run_scenario(tmp_path, "skipped", scenario, 4), "skipped", [culprit])
 
 
 @pytest.mark.parametrize(
@@ -55,6 +57,7 @@ def test_call_left_out_on_a_subgroup_is_a_cycle_that_names_its_rank(tmp_path, sc
         ("reduce_scatter_size", 3, [0], "size"),
         ("splits", 3, [1], "splits"),
         ("message_size", 2, [0, 1], "size"),
+        ("one_message_is_short", 2, [0, 1], "size"),
         ("tag", 3, [0, 1], "tag"),
         ("new_group_ranks", 3, [2], "new_group"),
     ],
@@ -71,6 +74,7 @@ def test_mismatch(tmp_path, scenario, ranks, culprits, word):
         ("ring_sends_first", 3, [0, 1, 2]),
         ("waits_before_sending", 2, [0, 1]),
         ("groups_in_another_order", 4, [3]),
+        ("another_group_than_usual", 4, [3]),
         ("message_against_collective", 3, [0, 1]),
         ("batch_without_its_send", 2, [0, 1]),
         ("beside_a_loader_and_a_progress_bar", 2, [0, 1]),
@@ -117,6 +121,7 @@ def test_rank_in_a_store_wait_is_not_called_stalled(tmp_path):
     ("scenario", "words"),
     [
         ("raises", "KeyError: 'label'"),
+        ("loses_a_socket_of_its_own", "Connection reset by peer"),
         ("exits_with_0", "code 0"),
         ("exits_hard", "code 7"),
         ("aborts", "SIGABRT"),
@@ -160,6 +165,7 @@ def test_job_that_restarts_is_left_to_recover_and_keeps_the_first_verdict(tmp_pa
         "fsdp_with_a_checkpoint",
         "pipeline",
         "objects_of_any_size",
+        "a_buffer_for_the_largest_message",
         "a_listener_that_never_hears",
     ],
 )

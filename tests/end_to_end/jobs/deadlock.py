@@ -42,5 +42,13 @@ def beside_a_loader_and_a_progress_bar(rank):
         dist.recv(batch, 1 - rank)  # !
 
 
+def another_group_than_usual(rank):
+    row, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    column, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    for step in range(5):
+        dist.all_reduce(torch.ones(4), group=row)
+        dist.all_reduce(torch.ones(8), group=None if (rank, step) == (3, 2) else column)  # !
+
+
 if __name__ == "__main__":
     play(globals())

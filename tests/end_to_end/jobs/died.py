@@ -75,6 +75,13 @@ def on_the_first_attempt(rank):
     _train(rank, lambda: os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" or 1 / 0)
 
 
+def loses_a_socket_of_its_own(rank):
+    dist.barrier()
+    if rank == 1:
+        raise RuntimeError("read failed: Connection reset by peer")  # !
+    dist.barrier()
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "before_init" and os.environ["RANK"] == "1":
         raise FileNotFoundError("config.yaml")  # !

@@ -133,5 +133,13 @@ def a_listener_that_never_hears(rank):
         dist.all_reduce(torch.ones(1))
 
 
+def a_buffer_for_the_largest_message(rank):
+    for size in (3, 8, 5):
+        if rank == 0:
+            dist.send(torch.ones(size), 1)
+        elif rank == 1:
+            dist.recv(torch.ones(8), 0)
+
+
 if __name__ == "__main__":
     play(globals())

@@ -61,5 +61,13 @@ def new_group_ranks(rank):
     dist.barrier()
 
 
+def one_message_is_short(rank):
+    for step in range(4):
+        if rank == 0:
+            dist.send(torch.ones(2 if step == 2 else 4), 1)  # !
+        else:
+            dist.recv(torch.ones(4), 0)
+
+
 if __name__ == "__main__":
     play(globals())

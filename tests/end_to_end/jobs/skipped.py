@@ -179,5 +179,22 @@ def send_left_out(rank):
             dist.recv(torch.ones(2), 0)  # !
 
 
+def a_stage_runs_a_microbatch_fewer(rank):
+    for step in range(3):
+        for _ in range(3 if (rank, step) == (1, 1) else 4):  # !
+            if rank > 0:
+                dist.recv(torch.ones(4), rank - 1)
+            if rank < 2:
+                dist.send(torch.ones(4), rank + 1)
+        dist.all_reduce(torch.ones(1))
+
+
+def a_pair_differs_from_its_sibling(rank):
+    pair, _ = dist.new_subgroups(2)
+    for step in range(5):
+        if (rank, step) != (1, 3):  # !
+            dist.all_reduce(torch.ones(4), group=pair)
+
+
 if __name__ == "__main__":
     play(globals())

@@ -10,10 +10,9 @@ from rankwatch.record import Recorder
 
 RANKWATCH_API = 1
 
-# gloo, and c10d's own checks, raise plain RuntimeErrors.
+# gloo, and c10d's own checks, raise plain RuntimeErrors. gloo's name its source file; a job's own lost socket does not.
 _COMM_MESSAGE = re.compile(
-    r"/gloo/|Connection (closed|reset) by peer|Timed out waiting|Operation timed out|pair closure"
-    r"|NCCL communicator|monitoredBarrier|mismatch between collectives"
+    r"\bgloo/|^Operation timed out!|pair closure|NCCL communicator|monitoredBarrier|mismatch between collectives"
 )
 _installed = contextlib.ExitStack()
 

@@ -37,6 +37,9 @@ OPS: dict[str, Op] = {
 }
 _OPAQUE = Op("local")
 
+TAKES_SHORT_MESSAGES = ("gloo", "mpi")
+"""The backends on which a receive's buffer may be larger than the message."""
+
 
 class Arguments(Protocol):
     @property

@@ -49,6 +49,27 @@ def _left_at(state: RankState, task: CommTask) -> float | None:
     return None if any(failed.changed_at <= at for failed in state.history.failed) else at
 
 
+def _as_siblings_did(snapshot: Snapshot, task: CommTask) -> set[bool]:
+    """Whether this call was made on the groups that other ranks use from the same lines, as in a mesh."""
+    before = snapshot.ranks[task.rank].task_at(task.channel, task.seq - 1)
+    if before is None or task.group is None or task.is_message:
+        return set()
+    found = set()
+    for state in snapshot.ranks.values():
+        for channel, tasks in state.history.numbered.items():
+            twin = tasks.get(before.seq)
+            if (
+                twin
+                and twin.group
+                and len(twin.peers) == len(task.peers)
+                and align.path(twin.stack) == align.path(before.stack)
+            ):
+                made = state.count(channel) >= task.seq
+                if set(twin.group.members).isdisjoint(task.group.members) and (made or channel.group in state.closed):
+                    found.add(made)
+    return found
+
+
 def _teardown(state: RankState, task: CommTask) -> CommTask | None:
     closing = (other for other in state.tasks if other.op == "destroy" and other.group)
     return next((other for other in closing if other.group == task.group or other.group.name == "default"), None)  # type: ignore[union-attr]
@@ -61,6 +82,8 @@ def _verdict(snapshot: Snapshot, task: CommTask, left: list[int], since: float) 
     calls = [task, *filter(None, pairs)]
     callers = [call.rank for call in calls]
     culprits, others, provisional = blame([left, callers], len(task.peers) + 1 - len(left) - len(callers))
+    if not others and len(seen := _as_siblings_did(snapshot, task)) == 1:
+        culprits, others = (tuple(sorted(side)) for side in ((left, callers) if seen.pop() else (callers, left)))
 
     if teardown and teardown.handling and (teardown.handling.type != "SystemExit" or task.rank not in culprits):
         ending = Ending(since, raised=teardown.handling, stack=teardown.handling.stack)

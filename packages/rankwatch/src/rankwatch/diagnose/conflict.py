@@ -78,10 +78,28 @@ def _diagnose(snapshot: Snapshot, channel: Channel, states: list[RankState]) -> 
     for tasks in _places(channel, states):
         if len({task.digest for task in tasks}) == 1 and tasks[0].digest:
             continue
-        if len(set(map(ops.signature, tasks))) > 1:
+        if len(set(map(ops.signature, tasks))) > 1 and not _has_room_to_spare(snapshot, channel, tasks):
             return _conflict(snapshot, channel, tasks)
         earlier = earlier or (tasks if len({task.digest for task in tasks}) > 1 else None)
+    if channel.destination != ANY and channel.backend in ops.TAKES_SHORT_MESSAGES:
+        return None
     return _forgotten(snapshot, channel, states, earlier[0].seq if earlier else min(s.count(channel) for s in states))
+
+
+def _has_room_to_spare(snapshot: Snapshot, channel: Channel, tasks: list[CommTask]) -> bool:
+    """A buffer larger than its message is a fault only where that line's buffers have always been filled."""
+    if not tasks[0].is_message or channel.backend not in ops.TAKES_SHORT_MESSAGES:
+        return False
+    recv, send = sorted(tasks, key=lambda task: task.op)
+    if recv.dtype != send.dtype or recv.count < send.count:
+        return False
+    receiver, sender = snapshot.ranks[recv.rank], snapshot.ranks[send.rank]
+    before = _digest(receiver, channel, recv.seq - 1)
+    if not before or before != _digest(sender, channel, recv.seq - 1):
+        return True
+    return not any(
+        seq < recv.seq and task.stack == recv.stack for seq, task in receiver.history.numbered[channel].items()
+    )
 
 
 def _forgotten(snapshot: Snapshot, channel: Channel, states: list[RankState], seq: int) -> Verdict | None:
@@ -113,7 +131,10 @@ def _blame(snapshot: Snapshot, tasks: list[CommTask]) -> Blame:
     verdict = blame(list(sides.values()), absent)
     if verdict.others or not absent:
         return verdict
-    # A mismatch can end the job before the rest arrive. The group's past votes for them.
+    # A mismatch can end the job before the rest arrive. The source votes for them, or else the group's past.
+    alone = [t.rank for t in tasks if any(fork.is_alone(snapshot.sources, t.stack, other.stack) for other in tasks)]
+    if len(alone) == 1 and len(tasks) == 2:
+        return Blame(tuple(alone), tuple(task.rank for task in tasks if task.rank not in alone), True)
     past = snapshot.ranks[tasks[0].rank].history.numbered[tasks[0].channel]  # type: ignore[index]
     habit = Counter(ops.signature(task) for seq, task in past.items() if seq < tasks[0].seq)
     usual = [signature for signature in sides if habit[signature]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rankwatch.diagnose import align, cycles, fork, order, source, waits, wording
 from rankwatch.diagnose.cycles import Wait
@@ -12,7 +13,7 @@ from rankwatch.snapshot import Snapshot
 from rankwatch.stack import innermost
 from rankwatch.task import CommTask
 from rankwatch.text import ranks
-from rankwatch.verdict import Detail, Verdict
+from rankwatch.verdict import Verdict
 
 RANKWATCH_API = 1
 
@@ -50,16 +51,8 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
     mine = next(task for task in tasks if task.rank in culprits)
     places = wording.lines_of(sorted(tasks, key=lambda task: task.rank not in culprits))
     frame = innermost(mine.waits_at or mine.stack)
-    details: tuple[Detail, ...] = ()
-    if frame:
-        details = (source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),)
-    if other := next((task for task in tasks if align.path(task.stack) != align.path(mine.stack)), None):
-        why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack)
-        places[2:2] = [(site.rank, wording.frame_of(site)) for site in why.sites]
-        if why.kind == "skipped" and why.advice == fork.TOGETHER and len(culprits) < len(members):
-            details, advice = why.details, why.advice
     shown = [wait.task for wait in found.values()]
-    return Verdict(
+    verdict = Verdict(
         cause,
         summary,
         proven=proven,
@@ -68,9 +61,40 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
         since=max(task.awaited_at or task.issued_at for task in tasks),
         waiting=tuple(sorted({*members, *waits.behind(snapshot, members)})),
         calls=wording.rows(shown, with_group=len({task.group for task in shown}) > 1),
-        details=details,
+        details=(source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),) if frame else (),
         advice=advice,
     )
+    return _with_its_reason(snapshot, verdict, mine, tasks)
+
+
+def _with_its_reason(snapshot: Snapshot, verdict: Verdict, mine: CommTask, tasks: list[CommTask]) -> Verdict:
+    """A cycle may be only the way in which a call that was left out shows."""
+    usual = _usual_answer(snapshot, mine, tasks) if len(verdict.culprits) == 1 else None
+    other = usual or next((task for task in tasks if align.path(task.stack) != align.path(mine.stack)), None)
+    if other is None:
+        return verdict
+    why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack, ran_before=usual is not None)
+    culprits, lines = verdict.culprits, [(site.rank, wording.frame_of(site)) for site in verdict.sites]
+    reasons = [(site.rank, wording.frame_of(site)) for site in why.sites]
+    if why.kind != "skipped" or not why.is_explained or len(culprits) == len(tasks) or verdict.cause != "deadlock":
+        waits_end = len({innermost(stack) for stack in (mine.stack, mine.waits_at or mine.stack, other.stack)})
+        return replace(verdict, sites=wording.sites([*lines[:waits_end], *reasons, *lines]))
+    deed = why.verb(other.op if other.is_message else "collective")
+    return replace(
+        verdict,
+        cause="skipped",
+        summary=f"{ranks(culprits)} {deed}{wording.and_waiting(set(verdict.waiting) - set(culprits), culprits)}",
+        sites=wording.sites([*reasons, *lines]),
+        details=why.details,
+        advice=why.advice,
+    )
+
+
+def _usual_answer(snapshot: Snapshot, mine: CommTask, tasks: list[CommTask]) -> CommTask | None:
+    """The call with which a rank last answered a message that now waits for it."""
+    state = snapshot.ranks[mine.rank]
+    earlier = (state.task_at(task.channel, task.seq - 1) for task in tasks if task.peer == mine.rank)
+    return None if mine.is_message else next(filter(None, earlier), None)
 
 
 def _facing_with_other_tags(messages: list[CommTask]) -> tuple[CommTask, CommTask] | None:

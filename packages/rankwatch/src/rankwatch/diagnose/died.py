@@ -103,6 +103,10 @@ def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, endin
             details.append(Detail(f"Stack: {wording.trace(ending.stack)}"))
     elif last:
         details.append(Detail(f"Its last call was {wording.call(last)} at {wording.where(last.stack)}."))
+    files = dict.fromkeys(frame.file for frame in (last.stack if last else ())[::-1] if frame.is_user)
+    silent = ending.exit_code and not frame
+    guesses = [found for file in files for found in source.bare_exits(snapshot.sources, file)][:2] if silent else []
+    details += [source.excerpt(snapshot.sources, "It may have ended at", guess) for guess in guesses]
     deed = _deed(ending, len(culprits))
     needing = {task.rank for task in waiting}
     return Verdict(
@@ -113,6 +117,7 @@ def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, endin
         sites=wording.sites(
             [
                 *wording.inside_out(first.rank, ending.stack)[:2],
+                *((first.rank, guess) for guess in guesses),
                 *wording.lines_of([*([last] if last and not frame else []), *waiting]),
             ]
         ),

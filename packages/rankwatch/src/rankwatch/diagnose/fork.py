@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from rankwatch.diagnose import source, wording
+from rankwatch.diagnose import conditions, source, wording
 from rankwatch.diagnose.source import Guard
 from rankwatch.stack import Frame, Stack, innermost, readable
 from rankwatch.verdict import Detail, Site
@@ -26,6 +26,11 @@ class Fork:
     details: tuple[Detail, ...]
     advice: str
 
+    @property
+    def is_explained(self) -> bool:
+        """Whether the source shows a condition, jump or loop that can have parted the ranks."""
+        return self.advice != _IN_ORDER
+
     def verb(self, call: str) -> str:
         return {
             "added": f"made an extra {call}",
@@ -42,33 +47,53 @@ class _Side:
     """Those that the other side is not under."""
     has_way_out: bool
     """A function that only this side is in can return before the call."""
+    can_be_passed: bool
+    """So can one that both are in."""
 
     @property
     def conditions(self) -> list[Guard]:
         return [guard for guard in self.guards if guard.kind != "loop"]
 
 
-def explain(sources: Mapping[str, str], rank: int, mine: Stack, theirs: Stack, shift: int = 0) -> Fork:
-    """`shift` is positive where the journals show that this rank added calls, negative where it left some out."""
+def explain(
+    sources: Mapping[str, str], rank: int, mine: Stack, theirs: Stack, shift: int = 0, *, ran_before: bool = False
+) -> Fork:
+    """`shift` is positive where the journals show that this rank added calls, negative where it left some out.
+
+    `ran_before` says that this rank has itself been at `theirs`, so that its rank alone cannot have kept it away.
+    """
     own, other = _sides(sources, readable(mine), readable(theirs))
+    if ran_before:
+        other = replace(other, guards=[g for g in other.guards if not (g.test and conditions.is_fixed(g.test))])
     kind = _kind(own, other, shift)
     focus, rest = (other, own) if kind == "skipped" else (own, other)
     if not focus.frames:
         return Fork(kind, wording.sites([(rank, innermost(rest.frames))]), (), _IN_ORDER)
-    deciders = [guard.frame for guard in focus.conditions[:1]]
+    by_rank = [guard for guard in focus.conditions if guard.test and conditions.mentions_rank(guard.test)]
+    deciders = list(dict.fromkeys(guard.frame for guard in (*by_rank[:1], *focus.conditions[:1])))
     advice = _SHARE_ERRORS if deciders and focus.conditions[0].kind == "handler" else TOGETHER
     if not deciders and kind != "differs":
         # Either this rank jumped past the call, or the others did.
-        deciders = next(filter(None, (source.escapes(sources, frame) for frame in focus.frames[::-1])), [])
+        deciders = max((source.escapes(sources, frame) for frame in focus.frames[::-1]), key=len)
     if not deciders:
-        deciders = [guard.frame for guard in focus.guards[-1:]]
+        deciders = [guard.frame for guard in focus.guards[:1]]
         advice = _SAME_STEPS if deciders else _IN_ORDER
     call, entry = focus.frames[-1], focus.frames[0]
     shown = next((frame for frame in focus.frames if deciders and _same_function(frame, deciders[0])), call)
     title = f"Rank {rank} did not run" if kind == "skipped" else f"Rank {rank} ran"
-    places = [call, shown, *deciders[::-1], entry, *rest.frames[-1:], *(guard.frame for guard in focus.guards[::-1])]
+    # A decorator's own lines are the same for all that it wraps.
+    wraps = shown != call and "(*" in source.line_at(sources, shown)
+    places = [call, focus.frames[focus.frames.index(shown) + 1] if wraps else shown]
+    places += [*(deciders if by_rank else deciders[::-1]), entry, *rest.frames[-1:]]
+    places += (guard.frame for guard in focus.guards[::-1])
     detail = source.excerpt(sources, title, shown, deciders or None)
     return Fork(kind, wording.sites((rank, frame) for frame in places), (detail,), advice)
+
+
+def is_alone(sources: Mapping[str, str], mine: Stack, theirs: Stack) -> bool:
+    """Whether a condition such as `rank == 0` keeps every other rank from this call."""
+    own, _ = _sides(sources, readable(mine), readable(theirs))
+    return any(guard.test and not guard.branch and conditions.admits_one_rank(guard.test) for guard in own.guards)
 
 
 def _same_function(one: Frame, other: Frame) -> bool:
@@ -81,10 +106,10 @@ def _sides(sources: Mapping[str, str], mine: Stack, theirs: Stack) -> tuple[_Sid
         depth += 1
     stacks = (mine[depth:], theirs[depth:])
     own, other = ([guard for frame in stack for guard in source.guards(sources, frame)] for stack in stacks)
-    ways_out = [any(len(source.escapes(sources, frame)) > 1 for frame in stack[1:]) for stack in stacks]
+    jumps = [[len(source.escapes(sources, frame)) > 1 for frame in stack] for stack in stacks]
     return (
-        _Side(stacks[0], [guard for guard in own if guard not in other], ways_out[0]),
-        _Side(stacks[1], [guard for guard in other if guard not in own], ways_out[1]),
+        _Side(stacks[0], [guard for guard in own if guard not in other], any(jumps[0][1:]), any(jumps[0])),
+        _Side(stacks[1], [guard for guard in other if guard not in own], any(jumps[1][1:]), any(jumps[1])),
     )
 
 
@@ -100,6 +125,8 @@ def _kind(own: _Side, other: _Side, shift: int) -> Kind:
         return "overran"
     if own.has_way_out != other.has_way_out and other.frames:
         return "added" if own.has_way_out else "skipped"
+    if other.guards and not own.guards and not own.can_be_passed:
+        return "skipped"  # every rank makes this call, and the others are still in a loop before it
     if shift > 0 or not other.frames:
         return "added"
     if _same_function(own.frames[0], other.frames[0]) and own.frames[0] != other.frames[0]:

@@ -28,7 +28,11 @@ def out_of_order(snapshot: Snapshot, cycle: Mapping[int, Wait]) -> tuple[int, ..
     elif not inner:
         # A message concerns two ranks. That others wait in a collective is no vote on it.
         ends = {rank for task in tasks if task.is_message for rank in (task.rank, task.peer)}
-        return tuple(rank for rank in members if rank in ends or len(collectives) > 1)
+        awaited = [task.peer for task in tasks if task.is_message and task.peer in in_collectives]
+        if len(awaited) > len(set(awaited)) == len(collectives) == 1:
+            return (awaited[0],)
+        tasks = [task for task in tasks if task.rank in ends or len(collectives) > 1]
+        members = tuple(task.rank for task in tasks)
     elif len(collectives) == 2:
         for rank, state in snapshot.ranks.items():
             issued = [own for place in collectives if (own := state.task_at(*place))]
@@ -69,5 +73,6 @@ def _out_of_habit(snapshot: Snapshot, tasks: Sequence[CommTask]) -> tuple[int, .
     return tuple(odd)
 
 
-def _step(one: CommTask, other: CommTask) -> tuple[align.Path, align.Path]:
-    return align.path(one.stack), align.path(other.stack)
+def _step(one: CommTask, other: CommTask) -> object:
+    """The size of the group tells a line's usual group, or a sibling of it, from another."""
+    return align.path(one.stack), align.path(other.stack), len(other.group.members) if other.group else 0

@@ -8,10 +8,11 @@ import os
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, TypeGuard
 
+from rankwatch.diagnose import conditions
 from rankwatch.stack import Frame
 from rankwatch.verdict import Detail
 
@@ -29,6 +30,8 @@ class Guard:
     kind: Kind
     frame: Frame
     branch: int = 0
+    test: ast.expr | None = field(default=None, compare=False)
+    """That of an `if`."""
 
 
 @functools.lru_cache(maxsize=16)
@@ -60,14 +63,14 @@ def _ancestors(sources: Mapping[str, str], frame: Frame) -> list[ast.AST]:
 def guards(sources: Mapping[str, str], frame: Frame) -> list[Guard]:
     """Outermost first."""
 
-    def guard(kind: Kind, line: int, branch: int = 0) -> Guard:
-        return Guard(kind, Frame(frame.file, line, frame.function), branch)
+    def guard(kind: Kind, line: int, branch: int = 0, test: ast.expr | None = None) -> Guard:
+        return Guard(kind, Frame(frame.file, line, frame.function), branch, test)
 
     found = []
     chain = _ancestors(sources, frame)
     for node, child in pairwise(chain):
-        if isinstance(node, ast.If) and child is not node.test and "__name__" not in ast.unparse(node.test):
-            found.append(guard("condition", node.lineno, int(child in node.orelse)))
+        if isinstance(node, ast.If) and child is not node.test and not conditions.is_uniform(node.test):
+            found.append(guard("condition", node.lineno, int(child in node.orelse), node.test))
         elif isinstance(node, ast.Match) and isinstance(child, ast.match_case):
             found.append(guard("condition", node.lineno, node.cases.index(child)))
         elif isinstance(node, _LOOPS) and child in node.body:
@@ -83,7 +86,7 @@ def escapes(sources: Mapping[str, str], frame: Frame) -> list[Frame]:
     loops = [node for node in chain if isinstance(node, _LOOPS)]
     found = []
     for jump, decider, loop in _jumps(chain[0], None, None) if chain else ():
-        leaves = isinstance(jump, ast.Return) or loop in loops
+        leaves = isinstance(jump, (ast.Return, ast.Raise)) or loop in loops
         repeats = not isinstance(jump, ast.Continue) and any(_holds(outer, jump.lineno) for outer in loops)
         caught = isinstance(decider, ast.ExceptHandler)
         if decider and leaves and jump.lineno != frame.line and (jump.lineno < frame.line or repeats or caught):
@@ -91,9 +94,22 @@ def escapes(sources: Mapping[str, str], frame: Frame) -> list[Frame]:
     if found:
         return [Frame(frame.file, line, frame.function) for line in dict.fromkeys(min(found)[2:])]
     for node, child in reversed(list(pairwise(chain))):
-        if isinstance(node, ast.Try) and child in node.body and node.handlers:
-            return [Frame(frame.file, node.handlers[0].lineno, frame.function)]
+        if isinstance(node, ast.Try) and child in node.body:
+            for handler in node.handlers:
+                if not isinstance(handler.body[-1], ast.Raise):
+                    return [Frame(frame.file, handler.lineno, frame.function)]
     return []
+
+
+def bare_exits(sources: Mapping[str, str], file: str) -> list[Frame]:
+    """Each conditional `raise SystemExit`: the one way to end that leaves no trace of its line."""
+    tree = _parse(sources.get(file, ""))
+    frames = [Frame(file, node.lineno) for node in (ast.walk(tree) if tree else ()) if _is_bare_exit(node)]
+    return [frame for frame in frames if guards(sources, frame)]
+
+
+def _is_bare_exit(node: ast.AST) -> TypeGuard[ast.Raise]:
+    return isinstance(node, ast.Raise) and node.exc is not None and ast.unparse(node.exc).startswith("SystemExit")
 
 
 _Decider = ast.If | ast.ExceptHandler | None
@@ -101,10 +117,11 @@ _Decider = ast.If | ast.ExceptHandler | None
 
 def _jumps(node: ast.AST, decider: _Decider, loop: ast.AST | None) -> Iterator[tuple[ast.stmt, _Decider, object]]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, (ast.Return, ast.Break, ast.Continue)):
+        if isinstance(child, (ast.Return, ast.Break, ast.Continue)) or _is_bare_exit(child):
             yield child, decider, loop
         elif not isinstance(child, (*_FUNCTIONS, ast.ClassDef, ast.expr)):
-            decides = isinstance(child, (ast.If, ast.ExceptHandler))
+            varies = isinstance(child, ast.If) and not conditions.is_uniform(child.test)
+            decides = varies or isinstance(child, ast.ExceptHandler)
             yield from _jumps(child, child if decides else decider, child if isinstance(child, _LOOPS) else loop)  # type: ignore[arg-type]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _sitebuiltins
 import atexit
 import contextlib
 import os
@@ -46,6 +47,8 @@ class Exits:
 
         patches.wrap(sys, "excepthook", before(lambda _caller, _type, error, _traceback: self._uncaught(error)))
         patches.wrap(sys, "exit", before(self._exit_called))
+        builtin_exit = before(lambda caller, _self, code=None: self._exit_called(caller, code))
+        patches.wrap(_sitebuiltins.Quitter, "__call__", builtin_exit)
         patches.wrap(os, "_exit", before(self._hard_exit))
         patches.wrap(traceback, "print_exc", before(self._printed))
         atexit.register(self._at_exit)

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
+
+
+class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
+    """Kept in a class, it does not become a method; and it is pickled by its name."""
+
+    def __reduce__(self) -> str:
+        return self.__func__.__name__
 
 
 class Patches:
@@ -27,6 +35,8 @@ class Patches:
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if in_class else name
         wrapper.__wrapped__ = original
         self.adopt(wrapper)
+        if isinstance(stored, BuiltinFunctionType):
+            wrapper = _LikeABuiltin(wrapper)
         setattr(owner, name, wrapper)
         self._originals.append((owner, name, stored))
         return wrapper

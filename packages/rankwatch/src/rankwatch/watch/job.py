@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 import sys
@@ -38,7 +39,13 @@ class Job:
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._older = set(psutil.Process().children(recursive=True))
         defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # which Python ignores
-        self.pid = os.posix_spawnp(command[0], list(command), env, setsigmask=mask, setsigdef=defaults)
+        try:
+            self.pid = os.posix_spawnp(command[0], list(command), env, setsigmask=mask, setsigdef=defaults)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            script = ["sh", "-c", 'exec "$@"', "sh", *command]  # it has no #! line, and a shell would still run it
+            self.pid = os.posix_spawn("/bin/sh", script, env, setsigmask=mask, setsigdef=defaults)
         self._witness = _Witness()
 
     def wait(self, timeout: float) -> int | None:

@@ -1,0 +1,57 @@
+"""What the names in a condition suggest about the ranks for which it holds. A hint on whom to blame, never a proof."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+_SAME_EVERYWHERE = re.compile(
+    r"__name__|(get_)?world(_size)?|is_(initialized|available)|is_dist(_\w+)?|((is|use)_)?(distributed|ddp)",
+    re.IGNORECASE,
+)
+_ABOUT_RANK = re.compile(r"(^|_)(rank|master|main|chief)($|_)", re.IGNORECASE)
+_GLOBAL_RANK = ("rank", "get_rank", "global_rank")
+_IS_FIRST = ("is_main_process", "is_world_process_zero", "is_global_zero")
+
+
+def _operands(node: ast.AST) -> Iterator[str]:
+    """`args.world_size > limit(n)` has world_size, limit and n."""
+    if isinstance(node, ast.Name):
+        yield node.id
+    elif isinstance(node, ast.Attribute):
+        yield node.attr
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _operands(child)
+
+
+def is_uniform(test: ast.expr) -> bool:
+    """As `dist.is_initialized()` or `world_size > 1`, which many a helper begins with."""
+    names = list(_operands(test))
+    return bool(names) and all(map(_SAME_EVERYWHERE.fullmatch, names))
+
+
+def mentions_rank(test: ast.expr) -> bool:
+    return any(map(_ABOUT_RANK.search, _operands(test)))
+
+
+def is_fixed(test: ast.expr) -> bool:
+    """As `rank < world_size - 1`, which a rank that has passed it once always will."""
+    names = list(_operands(test))
+    return bool(names) and all(_ABOUT_RANK.search(name) or _SAME_EVERYWHERE.fullmatch(name) for name in names)
+
+
+def admits_one_rank(test: ast.expr) -> bool:
+    """As `rank == 0 and verbose`."""
+    if isinstance(test, ast.BoolOp):
+        return isinstance(test.op, ast.And) and any(map(admits_one_rank, test.values))
+    if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq):
+        parts = test.left.elts if isinstance(test.left, ast.Tuple) else [test.left]
+        return any(_name(part).lower() in _GLOBAL_RANK for part in parts)
+    return _name(test) in _IS_FIRST
+
+
+def _name(node: ast.expr) -> str:
+    node = node.func if isinstance(node, ast.Call) and not node.args else node
+    return next(_operands(node)) if isinstance(node, (ast.Name, ast.Attribute)) else ""
