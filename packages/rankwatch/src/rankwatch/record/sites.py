@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 
 from rankwatch.journal.notes import NotesWriter
-from rankwatch.stack import Frame, Raised, Stack, without_ours
+from rankwatch.stack import Frame, Raised, Stack, is_ours, without_ours
 
 MOST_SITES = 10_000
 _MOST_FRAMES = 200
@@ -24,7 +24,10 @@ def _stack(frames: Iterable[tuple[FrameType, int | None]]) -> Stack:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    return _stack(traceback.walk_stack(frame))[:_MOST_FRAMES][::-1] if frame else ()
+    frames = list(traceback.walk_stack(frame)) if frame else []
+    # What runs inside a shield is an adapter, whoever wrote it, and not the job.
+    shields = (n for n, (f, _) in enumerate(frames) if f.f_code.co_name == "shielded" and is_ours(f.f_code.co_filename))
+    return _stack(frames[next(shields, 0) :])[:_MOST_FRAMES][::-1]
 
 
 def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool]) -> Raised:
