@@ -92,7 +92,9 @@ def explain(
 
 def is_alone(sources: Mapping[str, str], mine: Stack, theirs: Stack) -> bool:
     """Whether a condition such as `rank == 0` keeps every other rank from this call."""
-    own, _ = _sides(sources, readable(mine), readable(theirs))
+    own, other = _sides(sources, readable(mine), readable(theirs))
+    if other.conditions:
+        return False  # a root's branch and the others' are meant to differ, and either may hold the fault
     return any(guard.test and not guard.branch and conditions.admits_one_rank(guard.test) for guard in own.guards)
 
 
