@@ -1,5 +1,6 @@
 """job.py FUNCTION ARGUMENT: the ranks of every benchmark. Lines that start with `@` are for the benchmark."""
 
+import math
 import os
 import statistics
 import sys
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+GROUP_TIMEOUT = float(os.environ.get("GROUP_TIMEOUT", 600))
 FAULTS: dict[str, Callable[[], object]] = {
     "skipped": dist.barrier,
     "mismatch": lambda: None,
@@ -35,8 +37,11 @@ def fault(cause: str) -> None:
     if faulty:
         tell("fault", time.monotonic())
         FAULTS[cause]()
+    began = time.monotonic()
     try:
         while True:
+            if time.monotonic() - began > GROUP_TIMEOUT:
+                tell("error", math.inf)
             dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if faulty and cause == "mismatch" else dist.ReduceOp.SUM)
     except RuntimeError:
         tell("error", time.monotonic())
@@ -73,6 +78,6 @@ def timed(work: str) -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 600))))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=GROUP_TIMEOUT))
     globals()[sys.argv[1]](sys.argv[2])
     dist.destroy_process_group()

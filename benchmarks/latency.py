@@ -1,5 +1,6 @@
 """Seconds from a fault to its verdict with default settings, beside PyTorch's first error on a waiting rank."""
 
+import math
 import statistics
 import time
 
@@ -26,9 +27,6 @@ print(f"{'cause':10}{'median':>8}{'worst':>8}   PyTorch alone, with a {GROUP_TIM
 for cause in ("skipped", "mismatch", "deadlock", "died"):
     times = [verdict_after(cause) for _ in range(RUNS)]
     median = statistics.median(times)
-    if cause == "mismatch":  # another reduce op: PyTorch never reports it
-        alone = "no error"
-    else:
-        seconds = error_after(cause)
-        alone = f"{seconds:.1f} s, {seconds / median:.1f} times the verdict's"
+    seconds = error_after(cause)
+    alone = "no error" if math.isinf(seconds) else f"{seconds:.1f} s, {seconds / median:.1f} times the verdict's"
     print(f"{cause:10}{median:6.2f} s{max(times):6.2f} s   {alone}", flush=True)
