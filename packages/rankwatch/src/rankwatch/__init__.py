@@ -1,6 +1,24 @@
 """Names the rank, line and cause when a distributed training job hangs."""
 
+from rankwatch.comm.group import Group, Recv, Send
+from rankwatch.comm.task import Task
+from rankwatch.comm.world import init
+from rankwatch.errors import (
+    BackendNotFound,
+    CommAborted,
+    CommError,
+    CommTimeout,
+    GroupClosed,
+    GroupConflict,
+    InvalidArgument,
+    LaunchError,
+    NotAMember,
+    RankwatchError,
+    Unsupported,
+)
 from rankwatch.hookspecs import API_VERSION, Adapter, Report, hookimpl
+from rankwatch.record.inside import attach
+from rankwatch.record.labels import label
 from rankwatch.snapshot import Ending, Head, RankState, Snapshot, ThreadStack
 from rankwatch.stack import Frame, Raised
 from rankwatch.task import ANY, Call, Channel, CommTask, GroupInfo, State
@@ -10,24 +28,42 @@ __all__ = [
     "ANY",
     "API_VERSION",
     "Adapter",
+    "BackendNotFound",
     "Call",
     "CallRow",
     "Channel",
+    "CommAborted",
+    "CommError",
     "CommTask",
+    "CommTimeout",
     "Coverage",
     "Detail",
     "Ending",
     "Frame",
+    "Group",
+    "GroupClosed",
+    "GroupConflict",
     "GroupInfo",
     "Head",
+    "InvalidArgument",
+    "LaunchError",
+    "NotAMember",
     "Process",
     "Raised",
     "RankState",
+    "RankwatchError",
+    "Recv",
     "Report",
+    "Send",
     "Site",
     "Snapshot",
     "State",
+    "Task",
     "ThreadStack",
+    "Unsupported",
     "Verdict",
+    "attach",
     "hookimpl",
+    "init",
+    "label",
 ]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     import click
 
+    from rankwatch.backend import Backend, Connection, Declaration, Offer
     from rankwatch.record import Recorder
     from rankwatch.snapshot import Snapshot
     from rankwatch.task import CommTask, GroupInfo
@@ -71,6 +72,19 @@ def rankwatch_task_issued(task: CommTask) -> None:
 @hookspec
 def rankwatch_task_finished(task: CommTask) -> None:
     """Observe that a task is no longer open, once. Called on any thread."""
+
+
+@hookspec
+def rankwatch_backend() -> Offer | None:
+    """Offer a backend to `rankwatch.init`, without importing its framework."""
+
+
+@hookspec(firstresult=True)
+def rankwatch_create_group(backend: Backend, group: Declaration) -> Connection | None:
+    """Connect a group in place of `backend.connect`. The first result wins, and an error reaches the job.
+
+    Called at the group's first use, on the thread that makes it, once every member has arrived.
+    """
 
 
 @hookspec

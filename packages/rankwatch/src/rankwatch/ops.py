@@ -33,6 +33,7 @@ OPS: dict[str, Op] = {
     "recv": Op("in", _DATA),
     "init": Op("create"),
     "new_group": Op("create"),
+    "connect": Op("create"),
     "destroy": Op("local"),
 }
 _OPAQUE = Op("local")

@@ -34,6 +34,13 @@ def raised_by_signal_handler(error: BaseException) -> bool:
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+def _result(impl: pluggy.HookImpl, expect: type, arguments: dict[str, object]) -> object:
+    result = impl.function(*(arguments[name] for name in impl.argnames))
+    if result is not None and not isinstance(result, expect):
+        raise TypeError(f"{impl.plugin_name} returned {type(result).__name__}, not {expect.__name__}")
+    return result
+
+
 class Plugins:
     """The plugins of one entry-point group. One that raises is named once and switched off."""
 
@@ -64,9 +71,7 @@ class Plugins:
         results = []
         for impl in reversed(getattr(self._pluggy.hook, hook).get_hookimpls()):
             try:
-                result = impl.function(*(arguments[name] for name in impl.argnames))
-                if result is not None and not isinstance(result, expect):
-                    raise TypeError(f"it returned {type(result).__name__}, not {expect.__name__}")
+                result = _result(impl, expect, arguments)
             except (Exception, SystemExit) as error:
                 if raised_by_signal_handler(error):
                     raise
@@ -77,6 +82,13 @@ class Plugins:
                 if result is not None:
                     results.append(result)
         return results
+
+    def first(self, hook: str, *, expect: type, **arguments: object) -> Any:
+        """The first result that is not None. An error propagates: a fallback on one rank would hang the others."""
+        results = (
+            _result(impl, expect, arguments) for impl in reversed(getattr(self._pluggy.hook, hook).get_hookimpls())
+        )
+        return next((result for result in results if result is not None), None)
 
     def _add(self, info: PluginInfo, load: Callable[[], object]) -> None:
         self.found[info.name] = info

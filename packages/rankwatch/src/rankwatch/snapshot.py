@@ -150,3 +150,5 @@ class Snapshot:
     """Keys of groups that carry traffic which the journals miss, so that their numbers mean nothing."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """The text of the files on the stacks. A file is read when it is first looked up."""
+    timed_out: bool = False
+    """A rank's wait has run out, and it asks why. Waits with timeouts of their own then count as any other."""

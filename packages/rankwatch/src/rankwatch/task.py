@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import enum
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from rankwatch import ops
 from rankwatch.stack import Raised, Stack
+from rankwatch.text import numbers
+
+Label = str | int | float
 
 ANY = -1
 """The peer of a receive from any source, and the root or peer of a call that has none."""
+
+
+API = "rankwatch"
+"""The `backend` of the tasks with which the collectives API starts a world and closes a group."""
+_IN_TORCH = {"init": "init_process_group", "destroy": "destroy_process_group"}
+_IN_THE_API = {"init": "rankwatch.init", "destroy": "close"}
 
 
 class State(enum.Enum):
@@ -136,6 +146,32 @@ class CommTask:
     fence_stream: int = 0
     fence_index: int = 0
     """Calls issued from `fence_stream` with this index or a higher one run only after this task."""
+    labels: Mapping[str, Label] = field(default_factory=dict, hash=False)
+    """What `rankwatch.label` had set when it was issued."""
+
+    @property
+    def op_name(self) -> str:
+        """As the user wrote it."""
+        names = _IN_THE_API if self.backend == API else _IN_TORCH
+        return names.get(self.op, self.op)
+
+    @property
+    def spelled(self) -> str:
+        """`all_reduce float32[8] sum`"""
+        parts = [self.op_name]
+        if self.op == "new_group" and self.group:
+            parts.append(f"[{numbers(self.group.members)}]")
+        if self.dtype:
+            parts.append(f"{self.dtype}[{self.count}]")
+        if self.reduce_op:
+            parts.append(self.reduce_op)
+        if self.root != ANY:
+            parts.append(f"root {self.root}")
+        if self.is_message:
+            parts.append(f"{'to' if self.op == 'send' else 'from'} {'any rank' if self.peer == ANY else self.peer}")
+        if self.tag:
+            parts.append(f"tag {self.tag}")
+        return " ".join(parts)
 
     @cached_property
     def channel(self) -> Channel | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 _MOST_RUNS = 8
@@ -31,3 +31,8 @@ def ranks(members: Iterable[int], singular: str = "", plural: str = "") -> str:
     unique = set(members)
     noun, verb = ("rank", singular) if len(unique) == 1 else ("ranks", plural)
     return f"{noun} {numbers(unique)} {verb}".rstrip()
+
+
+def spell_labels(labels: Mapping[str, object]) -> str:
+    """` [step=3, phase=eval]`, or nothing."""
+    return f" [{', '.join(f'{name}={value}' for name, value in labels.items())}]" if labels else ""

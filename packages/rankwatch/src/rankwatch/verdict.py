@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 FORMAT = 1
 
@@ -40,6 +41,7 @@ class CallRow:
     ranks: tuple[int, ...]
     call: str
     where: str = ""
+    labels: Mapping[str, str | int | float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

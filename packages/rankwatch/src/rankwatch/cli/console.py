@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
+from rankwatch.journal import spool
 from rankwatch.text import printable
 
 
@@ -13,8 +14,7 @@ def say(text: str) -> None:
         os.write(2, text.encode(errors="backslashreplace"))  # one write, so that the job's output cannot split it
 
 
-def warn(message: str) -> None:
-    say(f"rankwatch: warning: {printable(message)}\n")
+warn = spool.warn
 
 
 def error(message: str) -> None:

@@ -70,15 +70,10 @@ def run(
         raise click.UsageError("No command to run. Usage: rankwatch run [OPTIONS] -- COMMAND...")
     if kill_after is not None and on_fault != "kill":
         console.warn("--kill-after has no effect without --on-fault kill")
-    path = Path(folder) if folder else _new_folder()
-
-    def announce(verdict: Verdict) -> None:
-        withdrawn = "rankwatch: the job moves again; the verdict is withdrawn\n"
-        console.say("\n" + terminal.render(verdict, str(path)) if verdict.is_fault else withdrawn)
-
+    path = Path(folder) if folder else new_folder()
     options = Options(path, stall_after, on_fault == "kill", kill_after)
     try:
-        status, verdict = supervise(command, options, plugins, Voice(console.warn, announce))
+        status, verdict = supervise(command, options, plugins, voice(path))
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         console.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
@@ -88,7 +83,15 @@ def run(
     return status
 
 
-def _new_folder() -> Path:
+def voice(folder: Path) -> Voice:
+    def announce(verdict: Verdict) -> None:
+        withdrawn = "rankwatch: the job moves again; the verdict is withdrawn\n"
+        console.say("\n" + terminal.render(verdict, str(folder)) if verdict.is_fault else withdrawn)
+
+    return Voice(console.warn, announce)
+
+
+def new_folder() -> Path:
     path = Path("rankwatch-runs", time.strftime("%Y-%m-%dT%H-%M-%S"))
     return path.with_name(f"{path.name}-{os.getpid()}") if os.path.exists(path) else path
 

@@ -106,7 +106,7 @@ def _verdict(snapshot: Snapshot, task: CommTask, left: list[int], since: float) 
     if not task.is_message and task.channel and (parting := align.first_parting(mine, theirs, task.channel, task.seq)):
         stacks, shift = (parting.mine.stack, parting.theirs.stack), parting.shift
     why = fork.explain(snapshot.sources, mine.rank, *stacks, shift)
-    name, group = wording.op_name(task), wording.group_name(task.group)
+    name, group = task.op_name, wording.group_name(task.group)
     if not others:
         summary = f"{ranks(left)} left {group} while {ranks(callers)} went on to {name}"
     elif blames_leaver:
@@ -126,9 +126,7 @@ def _verdict(snapshot: Snapshot, task: CommTask, left: list[int], since: float) 
         heading=wording.heading(task),
         calls=(
             *wording.rows(calls),
-            CallRow(
-                tuple(sorted(left)), wording.op_name(teardown) if teardown else "exited", wording.where(exit_stack)
-            ),
+            CallRow(tuple(sorted(left)), teardown.op_name if teardown else "exited", wording.where(exit_stack)),
         ),
         details=why.details,
         advice=why.advice if others else f"{TIE} {why.advice}",

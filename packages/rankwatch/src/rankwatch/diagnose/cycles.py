@@ -96,7 +96,8 @@ def by_the_clock(snapshot: Snapshot) -> dict[int, Wait]:
         for other in _partners(snapshot, task, task.peers):
             if other.is_open and any(waits.queued_behind(snapshot.ranks[other.rank], other)):
                 peers.add(other.rank)
-        if peers and not task.timed and not any(waits.queued_behind(snapshot.ranks[task.rank], task)):
+        may_give_up = task.timed and not snapshot.timed_out
+        if peers and not may_give_up and not any(waits.queued_behind(snapshot.ranks[task.rank], task)):
             first = found.get(task.rank, Wait(task, frozenset()))
             found[task.rank] = Wait(first.task, first.peers | peers)
     return found

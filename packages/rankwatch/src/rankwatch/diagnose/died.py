@@ -17,6 +17,9 @@ RANKWATCH_API = 1
 _SHUTDOWN = 2.0
 """A launcher that ends a job signals all of its ranks within this time."""
 _SHORTEST_TIMEOUT = 3.0
+_TEARDOWN = 10.0
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
 _ADVICE = {
     "SIGKILL": "Look for the out-of-memory killer (dmesg, the cgroup's memory.events) or a scheduler's limit.",
     "SIGTERM": "Find what sent the signal: a scheduler, a preemption or a person.",
@@ -60,11 +63,26 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
         return True
     if state.told_to_end_at is not None and state.told_to_end_at <= ending.at:
         return not _singled_out(snapshot, state, state.told_to_end_at)
+    if _swept_up(snapshot, ending):
+        return True
     if ending.signal == "SIGABRT" and ending.native_thread and _aborted_over_a_call(snapshot, state, ending):
         return True
     # Its last call failed, and it went down with an error of its own making.
     calls = [task for task in state.tasks[-4:] if task.op != "destroy"]
     return bool(calls) and calls[-1].state is State.FAILED and ending.signal != "SIGKILL"
+
+
+def _swept_up(snapshot: Snapshot, ending: Ending) -> bool:
+    """mpiexec kills the other ranks, unseen, the moment that one has crashed or given up waiting."""
+    if ending.signal not in _FROM_OUTSIDE and not ending.vanished:
+        return False
+    for state in snapshot.ranks.values():
+        if other := state.ending:
+            gave_up = other.raised is not None and other.raised.type == "CommTimeout"
+            crashed = other.signal in _CRASHES and not other.native_thread and not state.history.failed
+            if (gave_up and 0 <= ending.at - other.at < _TEARDOWN) or (crashed and abs(ending.at - other.at) < 1.0):
+                return True
+    return False
 
 
 def _aborted_over_a_call(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
@@ -102,7 +120,7 @@ def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, endin
         if len(readable(ending.stack)) > 2 or frame != ending.stack[-1]:
             details.append(Detail(f"Stack: {wording.trace(ending.stack)}"))
     elif last:
-        details.append(Detail(f"Its last call was {wording.call(last)} at {wording.where(last.stack)}."))
+        details.append(Detail(f"Its last call was {last.spelled} at {wording.where(last.stack)}."))
     files = dict.fromkeys(frame.file for frame in (last.stack if last else ())[::-1] if frame.is_user)
     silent = ending.exit_code and not frame
     guesses = [found for file in files for found in source.bare_exits(snapshot.sources, file)][:2] if silent else []
@@ -142,7 +160,7 @@ def _deed(ending: Ending, count: int) -> str:
     if ending.raised and ending.raised.type != "SystemExit":
         return f"raised {shorten(str(ending.raised), 60)}"
     if ending.signal:
-        crashed = ending.signal in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+        crashed = ending.signal in _CRASHES
         return (
             f"crashed with {ending.signal}"
             if crashed

@@ -18,7 +18,11 @@ _UNSEEN_TRAFFIC = re.compile(
     r"/torch/distributed/(distributed_c10d|rendezvous)\.py$|/torch/distributed/(_symmetric_memory|rpc|elastic/utils)/"
     r"|pynccl|/(deep_ep|nvshmem|mpi4py)/"
 )
-_STORE_WAIT = re.compile(r"store\w*(\(\))?\.(wait|get|multi_get|queue_pop)\(", re.IGNORECASE)
+_UNSEEN_CALL = re.compile(
+    r"store\w*(\(\))?\.(wait|get|multi_get|queue_pop)\("
+    r"|(comm|\.native)\w*\.(barrier|bcast|(all)?(reduce|gather)|scatter|alltoall|send|recv|probe)\w*\(",
+    re.IGNORECASE,
+)
 _LOADER = "/utils/data/dataloader.py"
 _WORKER = "/utils/data/_utils/worker.py"
 _FETCH = "/utils/data/_utils/fetch.py"
@@ -59,7 +63,7 @@ def _communicates(snapshot: Snapshot, state: RankState) -> bool:
     if state.stopped or not stack:
         return False
     in_library = any(_UNSEEN_TRAFFIC.search(frame.file) for frame in stack[-3:])
-    return in_library or _STORE_WAIT.search(source.line_at(snapshot.sources, stack[-1])) is not None
+    return in_library or _UNSEEN_CALL.search(source.line_at(snapshot.sources, stack[-1])) is not None
 
 
 def _worker(state: RankState) -> ThreadStack | None:
@@ -83,7 +87,7 @@ def _stalled(snapshot: Snapshot, culprits: list[int], tasks: list[CommTask]) -> 
     waiting = waits.behind(snapshot, culprits)
     deed = "stopped" if state.stopped else "waiting for its DataLoader" if worker else "busy outside communication"
     if not state.tasks and not state.stopped:
-        deed = "busy before init_process_group"
+        deed = f"busy before {tasks[0].op_name if tasks[0].op == 'init' else 'its first call'}"
     details = []
     if worker and (frame := innermost(worker.stack)):
         details.append(source.excerpt(snapshot.sources, f"Its DataLoader worker (pid {worker.pid}) is at", frame))

@@ -54,7 +54,7 @@ def _did_its_part(snapshot: Snapshot, state: RankState, call: CommTask | None, t
 
 
 def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdict:
-    name = wording.op_name(task)
+    name = task.op_name
     failed = task.state is State.FAILED
     outcome = "it failed" if failed else f"it has not finished in {wording.seconds(waits.waited_for(snapshot, task))}"
     done = [call.rank for call in calls if call.state is State.FINISHED]

@@ -15,7 +15,7 @@ RANKWATCH_API = 1
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not snapshot.ranks:
-        advice = "A rank is a process that calls init_process_group, in a Python that has rankwatch and its adapter."
+        advice = "A rank is a process that calls rankwatch.init, or init_process_group with the adapter installed."
         return Verdict("unknown", "no rank was seen", advice=advice)
     overdue = waits.overdue(snapshot)
     for task in overdue:
@@ -25,7 +25,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
             duration = wording.seconds(waits.waited_for(snapshot, task))
             return Verdict(
                 "unknown",
-                f"{ranks(waiting, 'has', 'have')} waited {duration} in {wording.op_name(task)}; no one can be named",
+                f"{ranks(waiting, 'has', 'have')} waited {duration} in {task.op_name}; no one can be named",
                 sites=wording.sites(wording.lines_of(tasks)),
                 since=task.awaited_at,
                 waiting=waiting,

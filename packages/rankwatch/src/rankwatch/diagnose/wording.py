@@ -6,35 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rankwatch.stack import Frame, Raised, Stack, innermost, readable
-from rankwatch.task import ANY, CommTask, GroupInfo
-from rankwatch.text import numbers, ranks
+from rankwatch.task import CommTask, GroupInfo, Label
+from rankwatch.text import ranks
 from rankwatch.verdict import CallRow, Site
 
 _MOST_SITES = 8
 _SHOWN_FRAMES = 4
-_SPELLED = {"init": "init_process_group", "destroy": "destroy_process_group"}
-
-
-def op_name(task: CommTask) -> str:
-    return _SPELLED.get(task.op, task.op)
-
-
-def call(task: CommTask) -> str:
-    """`all_reduce float32[8] sum`"""
-    parts = [op_name(task)]
-    if task.op == "new_group" and task.group:
-        parts.append(f"[{numbers(task.group.members)}]")
-    if task.dtype:
-        parts.append(f"{task.dtype}[{task.count}]")
-    if task.reduce_op:
-        parts.append(task.reduce_op)
-    if task.root != ANY:
-        parts.append(f"root {task.root}")
-    if task.is_message:
-        parts.append(f"{'to' if task.op == 'send' else 'from'} {'any rank' if task.peer == ANY else task.peer}")
-    if task.tag:
-        parts.append(f"tag {task.tag}")
-    return " ".join(parts)
 
 
 def group_name(group: GroupInfo | None) -> str:
@@ -58,15 +35,15 @@ def where(stack: Stack) -> str:
 
 
 def rows(tasks: Iterable[CommTask], *, with_group: bool = False) -> tuple[CallRow, ...]:
-    """One row for all ranks that made the same call from the same line, the largest first."""
-    alike: dict[tuple[str, str], set[int]] = {}
+    """One row for all ranks that made the same call from the same line with the same labels, the largest first."""
+    alike: dict[tuple[str, str, tuple[tuple[str, Label], ...]], set[int]] = {}
     for task in tasks:
-        text = f"{call(task)} on {group_name(task.group)}" if with_group else call(task)
+        text = f"{task.spelled} on {group_name(task.group)}" if with_group or task.op == "connect" else task.spelled
         line, wait = where(task.stack), innermost(task.waits_at)
         if wait and task.blocked and str(wait) != line:
             line += f", waits at {replace(wait, function='')}"
-        alike.setdefault((text, line), set()).add(task.rank)
-    found = (CallRow(tuple(sorted(members)), text, line) for (text, line), members in alike.items())
+        alike.setdefault((text, line, tuple(sorted(task.labels.items()))), set()).add(task.rank)
+    found = (CallRow(tuple(sorted(who)), text, line, dict(labels)) for (text, line, labels), who in alike.items())
     return tuple(sorted(found, key=lambda row: (-len(row.ranks), row.ranks)))
 
 

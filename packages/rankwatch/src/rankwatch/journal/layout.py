@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwatch.stack import Raised, Stack
-from rankwatch.task import Call, CommTask, GroupInfo, State
+from rankwatch.task import Call, CommTask, GroupInfo, Label, State
 
-FORMAT = 1
+FORMAT = 2
+FORMATS = (1, 2)
+"""Those that can be read. The second added labels."""
 MAGIC = b"RANKWTCH"
 
 SLOTS = 4096
@@ -78,7 +80,8 @@ class Record:
     digest: int = 0
     previous_digest: int = 0
     splits: tuple[int, int, int] = (0, 0, 0)
-    """Offset, length and checksum of its splits."""
+    """Offset, length and checksum of its labels and splits."""
+    labels: bytes = b""
     state: State = State.ISSUED
     awaited_at: float = 0.0
     changed_at: float = 0.0
@@ -113,12 +116,23 @@ def name(field: bytes) -> str:
     return field.rstrip(b"\0").decode(errors="replace")
 
 
-def pack_splits(call: Call) -> bytes:
+def pack_extras(call: Call, labels: bytes) -> bytes:
+    """Labels are JSON after their negated length. Splits follow the count of those that are sent."""
+
     def short(splits: tuple[int, ...]) -> tuple[int, ...]:
         return splits[:1] if len(set(splits)) == 1 else splits
 
     send, recv = short(call.send_splits), short(call.recv_splits)
-    return struct.pack(f"<{1 + len(send) + len(recv)}q", len(send), *send, *recv)
+    splits = struct.pack(f"<{1 + len(send) + len(recv)}q", len(send), *send, *recv) if send else b""
+    return (struct.pack("<q", -len(labels)) + labels if labels else b"") + splits
+
+
+def _unpack_extras(packed: bytes) -> tuple[dict[str, Label], tuple[int, ...], tuple[int, ...]]:
+    labels = {}
+    if (first := int.from_bytes(packed[:8], "little", signed=True)) < 0:
+        labels, packed = json.loads(packed[8 : 8 - first]), packed[8 - first :]
+    sent, *numbers = struct.unpack(f"<{len(packed) // 8}q", packed) or (0,)
+    return labels, tuple(numbers[:sent]), tuple(numbers[sent:])
 
 
 @dataclass
@@ -135,12 +149,9 @@ class Tables:
             splits_at, splits_size, splits_crc, issued_at, state, flags, thread, awaited_at, changed_at,
             stream, fence_stream, fence_index, wait_site,
         ) = fields  # fmt: skip
-        send: tuple[int, ...] = ()
-        recv: tuple[int, ...] = ()
-        packed = splits_area[splits_at : splits_at + splits_size]
-        if splits_size and zlib.crc32(packed) == splits_crc:  # or else later calls have overwritten them
-            numbers = struct.unpack(f"<{splits_size // 8}q", packed)
-            send, recv = numbers[1 : 1 + numbers[0]], numbers[1 + numbers[0] :]
+        packed = bytes(splits_area[splits_at : splits_at + splits_size])
+        whole = packed and zlib.crc32(packed) == splits_crc  # or else later calls have overwritten them
+        labels, send, recv = _unpack_extras(packed) if whole else ({}, (), ())
         stack, handling = self.sites.get(site, NO_SITE)
         return CommTask(
             rank=self.ranks[world], op=name(op), group=self.groups[group] if group else None, seq=seq,
@@ -150,6 +161,7 @@ class Tables:
             issued_at=issued_at, awaited_at=awaited_at or None, changed_at=changed_at,
             blocked=bool(flags & BLOCKED), timed=bool(flags & TIMED), stream=stream, batched=bool(flags & BATCHED),
             fence_stream=fence_stream, fence_index=fence_index, waits_at=self.sites.get(wait_site, NO_SITE)[0],
+            labels=labels,
         )  # fmt: skip
 
 

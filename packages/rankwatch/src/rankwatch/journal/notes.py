@@ -145,8 +145,8 @@ class Notes:
     def _take(self, note: dict[str, Any]) -> None:
         kind = note.pop("kind")
         if kind == "process":
-            if (found := note.pop("format")) != layout.FORMAT:
-                self.damage = f"has format {found}, and this rankwatch reads {layout.FORMAT}; upgrade it"
+            if (found := note.pop("format")) not in layout.FORMATS:
+                self.damage = f"has format {found}, and this rankwatch reads up to {layout.FORMAT}; upgrade it"
             else:
                 self.process = ProcessInfo(**note)
         elif kind == "frames":

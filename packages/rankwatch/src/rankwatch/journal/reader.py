@@ -97,7 +97,7 @@ class JournalReader:
 
     def _read_ring(self, file: int, afresh: bool) -> None:
         identity = IDENTITY.unpack(os.pread(file, IDENTITY.size, 0))
-        if identity != (layout.MAGIC, layout.FORMAT):
+        if not identity or identity[0] != layout.MAGIC or identity[1] not in layout.FORMATS:
             what = f"has format {identity[1]}; upgrade rankwatch" if identity else "has no valid header"
             self.ring = replace(self.ring, damage=what)
             return

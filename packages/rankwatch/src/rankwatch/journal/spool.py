@@ -6,7 +6,8 @@ import contextlib
 import fcntl
 import os
 import zlib
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TextIO
 
 from rankwatch.text import printable
 
@@ -23,6 +24,12 @@ ASK = ".ask"
 """Made by the watcher to ask a rank for its stacks."""
 FATE = ".fate"
 """Named after a pid. Its parent appends the signals that it sends and the status that it collects."""
+QUESTION = ".question"
+ANSWER = ".answer"
+FROM_INSIDE = "attached"
+"""The watcher was started by a rank, so no launcher notes the signals that it sends."""
+TOLD = ".told"
+"""There, a rank writes this itself as a signal ends it."""
 WARNING = ".warning"
 LACKS = ".lacks"
 """Left by a Python that imports a framework and has no adapter for it."""
@@ -38,8 +45,31 @@ def warn_once(spool: str, message: str) -> None:
         return
     except OSError:
         pass  # the disk may be what the warning is about
+    warn(message)
+
+
+def warn(message: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, b"rankwatch: warning: " + line + b"\n")
+        os.write(2, f"rankwatch: warning: {printable(message)}\n".encode())
+
+
+def is_watched(spool: str) -> bool:
+    return os.path.exists(os.path.join(spool, LOCK)) and not watcher_was_killed(spool)
+
+
+@contextlib.contextmanager
+def locked_pointer(path: str) -> Iterator[TextIO]:
+    """The file that names the spool of a job which attaches from inside. Its name can be guessed by other users."""
+    while True:
+        with open(
+            path, "r+", opener=lambda name, flags: os.open(name, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        ) as file:
+            if os.fstat(file.fileno()).st_uid != os.getuid():
+                raise PermissionError(f"{path} belongs to another user")
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # or else a watcher removed it while this process waited
+                yield file
+                return
 
 
 def watcher_was_killed(spool: str) -> bool:

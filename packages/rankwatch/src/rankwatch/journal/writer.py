@@ -60,8 +60,8 @@ class RingWriter:
             record.previous_digest = counter.digest
             record.seq = counter.seq = counter.seq + 1
             record.digest = counter.digest = zlib.crc32(ops.signature(record.call).encode(), counter.digest)
-        if record.call.send_splits:
-            self._store_splits(record)
+        if record.call.send_splits or record.labels:
+            self._store_extras(record)
         record.slot = self._free_slot()
         self._owners[record.slot] = record
         self.update(record)
@@ -129,8 +129,8 @@ class RingWriter:
         at = layout.HEADS_AT + place * HEAD.size
         self._map[at : at + HEAD.size] = HEAD.pack(key[0], key[1].encode(), *key[2:], seq, digest)
 
-    def _store_splits(self, record: Record) -> None:
-        packed = layout.pack_splits(record.call)
+    def _store_extras(self, record: Record) -> None:
+        packed = layout.pack_extras(record.call, record.labels)
         if len(packed) <= layout.SPLITS_SIZE:
             start = self._next_split if self._next_split + len(packed) <= layout.SPLITS_SIZE else 0
             self._next_split = start + len(packed)

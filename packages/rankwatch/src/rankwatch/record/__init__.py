@@ -3,6 +3,6 @@
 from rankwatch.journal.layout import Record
 from rankwatch.record.patches import Patches
 from rankwatch.record.recorder import After, GroupHandle, Recorder
-from rankwatch.record.threads import current_frames
+from rankwatch.record.threads import current_frames, start_chore
 
-__all__ = ["After", "GroupHandle", "Patches", "Record", "Recorder", "current_frames"]
+__all__ = ["After", "GroupHandle", "Patches", "Record", "Recorder", "current_frames", "start_chore"]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 
+from rankwatch import launch
 from rankwatch.hookspecs import Adapter
 from rankwatch.journal import spool
 from rankwatch.plugins import IN_RANKS, Plugins
@@ -13,35 +15,51 @@ from rankwatch.record import children, lacking
 from rankwatch.record.exits import Exits
 from rankwatch.record.imports import after_import
 from rankwatch.record.patches import Patches
-from rankwatch.record.process import launched_as_rank
 from rankwatch.record.recorder import Recorder
+
+recorder: Recorder | None = None
+"""This process's, once it is watched."""
+when_attached: list[Callable[[], None]] = []
+
+_tried: set[str] = set()
 
 
 @functools.cache
-def attach_from_environment() -> None:
+def plugins() -> Plugins:
+    return Plugins(IN_RANKS, _warn).load()
+
+
+def _warn(message: str) -> None:
+    spool.warn_once(os.environ.get(spool.VARIABLE, os.devnull), message)
+
+
+def attach_from_environment(*, announce: bool = False) -> None:
     folder = os.environ.get(spool.VARIABLE, "")
-    if not os.path.isdir(folder):
+    if recorder or folder in _tried or not os.path.isdir(folder):
         return  # the run is over, or the variable has travelled to another host
+    _tried.add(folder)
     try:
-        _attach(folder)
+        _attach(folder, announce)
     except Exception as error:
-        spool.warn_once(folder, f"cannot attach ({type(error).__name__}: {error}); the job runs unwatched")
+        _warn(f"cannot attach ({type(error).__name__}: {error}); the job runs unwatched")
 
 
-def _attach(folder: str) -> None:
+def _attach(folder: str, announce: bool) -> None:
+    global recorder
     patches = Patches()
     children.install(folder, patches)
-    plugins = Plugins(IN_RANKS, functools.partial(spool.warn_once, folder)).load()
-    recorder = Recorder(folder, plugins)
+    recorder = Recorder(folder, plugins())
     exits = Exits(recorder)
     exits.install(patches)
     os.register_at_fork(after_in_child=functools.partial(_forked, recorder, exits))
-    if launched_as_rank() or "--multiprocessing-fork" in sys.orig_argv:
+    if announce or launch.launched_as() or "--multiprocessing-fork" in sys.orig_argv:
         recorder.shield(recorder.announce)()
-    adapters: list[Adapter] = plugins.call("rankwatch_adapter", expect=Adapter)
+    adapters: list[Adapter] = plugins().call("rankwatch_adapter", expect=Adapter)
     for adapter in adapters:
-        after_import(adapter.module, functools.partial(_instrument, adapter.framework, plugins, recorder))
+        after_import(adapter.module, functools.partial(_instrument, adapter.framework, plugins(), recorder))
     lacking.watch(folder, {adapter.framework for adapter in adapters})
+    for action in when_attached:
+        action()
 
 
 def _instrument(framework: str, plugins: Plugins, recorder: Recorder) -> None:

@@ -93,6 +93,7 @@ class Exits:
 
     def _at_exit(self) -> None:
         with contextlib.suppress(Exception):
+            self._recorder.exited = True
             self._recorder.monitor.stop()
             if self._recorder.files:
                 intent = self._current_intent()

@@ -37,9 +37,12 @@ class Patches:
         self.adopt(wrapper)
         if isinstance(stored, BuiltinFunctionType):
             wrapper = _LikeABuiltin(wrapper)
-        setattr(owner, name, wrapper)
-        self._originals.append((owner, name, stored))
+        self.replace(owner, name, wrapper)
         return wrapper
+
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        self._originals.append((owner, name, vars(owner)[name]))
+        setattr(owner, name, value)
 
     def adopt(self, wrapper: object) -> None:
         """For a subclass to prepare each wrapper before it is put in place."""

@@ -10,11 +10,14 @@ import signal
 import sys
 import time
 
+from rankwatch import launch
 from rankwatch.journal import dumps, spool
 from rankwatch.journal.notes import NotesWriter, ProcessInfo
 
 _LAUNCH_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_ending_signals: set[int] = set()
+"""Those that faulthandler has been given, perhaps before a fork."""
 
 
 def digest(*parts: object) -> str:
@@ -22,18 +25,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _number(variable: str) -> int | None:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else None
-
-
-def launched_as_rank() -> bool:
-    return _number("RANK") is not None and _number("WORLD_SIZE") is not None
-
-
 def _describe() -> ProcessInfo:
     status = spool.process_status(os.getpid())
     boot, namespace = spool.place()
+    rank, size = launch.launched_as() or (None, None)
     spawned = "--multiprocessing-fork" in sys.orig_argv
     return ProcessInfo(
         pid=os.getpid(),
@@ -45,9 +40,10 @@ def _describe() -> ProcessInfo:
         started_at=time.monotonic(),
         program=digest(spawned or next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")),
         launch=digest(*map(os.environ.get, _LAUNCH_VARIABLES)),
-        rank=_number("RANK") if launched_as_rank() else None,
-        size=_number("WORLD_SIZE") if launched_as_rank() else None,
-        restarts_left=(_number("TORCHELASTIC_MAX_RESTARTS") or 0) > (_number("TORCHELASTIC_RESTART_COUNT") or 0),
+        rank=rank,
+        size=size,
+        restarts_left=(launch.number("TORCHELASTIC_MAX_RESTARTS") or 0)
+        > (launch.number("TORCHELASTIC_RESTART_COUNT") or 0),
     )
 
 
@@ -66,6 +62,15 @@ class ProcessFiles:
         self._answers_signal = dumps.SIGNAL not in caught
         if self._answers_signal:
             faulthandler.register(dumps.SIGNAL, self._dump)
+        if os.path.exists(os.path.join(folder, spool.FROM_INSIDE)):
+            self._note_being_told({*caught, *spool.signal_mask(os.getpid(), "SigIgn")})
+
+    def _note_being_told(self, handled: set[int]) -> None:
+        """faulthandler writes even while the rank is in native code, and then lets the signal end it."""
+        told = os.open(self.stem + spool.TOLD, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        _ending_signals.update({signal.SIGTERM, signal.SIGHUP} - handled)
+        for number in _ending_signals:
+            faulthandler.register(number, told, all_threads=False, chain=True)
 
     def answer(self) -> None:
         """Write the stacks if the watcher asks. With the GIL held, this is safe however busy the threads are."""

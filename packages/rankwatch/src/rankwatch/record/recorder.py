@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+from rankwatch.errors import CommError
 from rankwatch.journal import layout, spool
 from rankwatch.journal.layout import Record
 from rankwatch.journal.notes import Join
 from rankwatch.journal.writer import RingWriter
 from rankwatch.plugins import Plugins, raised_by_signal_handler
-from rankwatch.record import threads
+from rankwatch.record import labels, threads
 from rankwatch.record.monitor import Monitor
 from rankwatch.record.process import ProcessFiles, digest
 from rankwatch.record.sites import Sites, stack_of
@@ -52,13 +55,20 @@ class Recorder:
 
     def __init__(self, folder: str, plugins: Plugins, clock: Callable[[], float] = time.monotonic) -> None:
         self.enabled = True
+        self.exited = False
+        """The process has said why it ends. What is torn down after that would only blur it."""
         self.each_tick: list[Callable[[], None]] = []
         """An adapter's chores for the monitor's thread, run before the probes."""
+        self.before_join: list[Callable[[], None]] = []
+        """What an adapter puts off until the process is a rank."""
+        self.natives: weakref.WeakKeyDictionary[Any, GroupHandle] = weakref.WeakKeyDictionary()
+        """The framework's groups that the collectives API has made and declared."""
         self._folder = folder
         self._plugins = plugins
         self._clock = clock
         self._observed = plugins.implements("rankwatch_task_issued") or plugins.implements("rankwatch_task_finished")
         self.conclude = self.shield(lambda after, result, error: after and after(result, error))
+        self.safely = self.shield(lambda action, argument: action(argument))
         self._reset()
 
     def _reset(self) -> None:
@@ -70,6 +80,11 @@ class Recorder:
         self._ring: RingWriter | None = None
         self._world: int | None = None
         self._groups: dict[int, GroupHandle] = {}
+        self.place: tuple[int, int] | None = None
+        """Its rank and the size of its world."""
+        self._default: GroupHandle | None = None
+        self._held: set[int] = set()
+        self._claims: dict[int, list[Record]] = {}
         self._uncounted: set[int] = set()
         self._generations: Counter[str] = Counter()
         self._probes: dict[Record, Probe] = {}
@@ -131,7 +146,7 @@ class Recorder:
         spool.warn_once(self._folder, message)
 
     def is_comm_error(self, error: BaseException) -> bool:
-        return any(self._plugins.call("rankwatch_is_comm_error", error=error))
+        return isinstance(error, CommError) or any(self._plugins.call("rankwatch_is_comm_error", error=error))
 
     # The process
 
@@ -164,27 +179,52 @@ class Recorder:
     def join(self, rendezvous: object, rank: int, size: int) -> None:
         """Enter a world. `rendezvous` is any value whose repr is the same on all of its ranks."""
         files = self.announce()
+        for prepare in self.before_join:
+            prepare()
         with self._lock:
             self._ring = self._ring or RingWriter(files.stem + spool.RING, files.notes)
             self.monitor.start()
             self._generations.clear()
             join = Join(digest(rendezvous), rank, size, self._clock(), self.monitor.native_id)
-            self._world = files.notes.join(join)
+            self._world, self.place = files.notes.join(join), (rank, size)
+
+    def enter(self, rendezvous: object, rank: int, size: int) -> GroupHandle:
+        """The default group of a world that this process joins, unless the API or an adapter has done so."""
+        if self.place != (rank, size):
+            for number in self._held & self._groups.keys():
+                self.stop_counting(self._groups[number])
+            self._held.clear()
+            self.leave()
+            self.join(rendezvous, rank, size)
+        if self._default is None or not self.is_open(self._default):
+            self._default = self.declare("default", range(size))
+        return self._default
 
     def leave(self, *, failed: bool = False) -> None:
         """Leave the world and close its groups. `failed` says that joining did not succeed."""
-        if self._world is not None:
+        if self._held & self._groups.keys():
+            self.close(*(group for group in self._groups.values() if group.number not in self._held))
+        elif self._world is not None:
             if not failed:
                 self.close(*self._groups.values())
             with self._lock:
                 self.announce().notes.leave(self._world, self._clock(), failed)
                 self._groups.clear()
-                self._world = None
+                self._world = self.place = None
 
     def declare(
-        self, name: str, members: Iterable[int], *, ordinal: int | None = None, description: str = ""
+        self,
+        name: str,
+        members: Iterable[int],
+        *,
+        ordinal: int | None = None,
+        description: str = "",
+        held: bool = False,
     ) -> GroupHandle:
-        """Note a group of the current world. Ranks that are no members declare ordered groups too."""
+        """Note a group of the current world. Ranks that are no members declare ordered groups too.
+
+        A `held` group belongs to no adapter's framework, and keeps the process in its world when that leaves.
+        """
         assert self._world is not None
         members = tuple(members)
         notes = self.announce().notes
@@ -194,6 +234,8 @@ class Recorder:
             self._generations[first] += 1
             handle = GroupHandle(notes.group(self._world, info), self._world, info, notes.tables.ranks[self._world])
             self._groups[handle.number] = handle
+            if held:
+                self._held.add(handle.number)
         if handle.rank in members:
             self._plugins.call("rankwatch_group_created", group=info)
         return handle
@@ -222,6 +264,24 @@ class Recorder:
 
     # Tasks
 
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[list[Record]]:
+        """Collect the records that this thread begins. The collectives API takes them from there."""
+        thread = threading.get_ident()
+        outer, self._claims[thread] = self._claims.get(thread), []
+        try:
+            yield self._claims[thread]
+        finally:
+            if outer is None:
+                self._claims.pop(thread, None)
+            else:
+                self._claims[thread] = outer
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether an adapter should say no more of the call that it has just begun."""
+        return bool(self._claims) and threading.get_ident() in self._claims
+
     def begin(
         self,
         group: GroupHandle | None,
@@ -242,10 +302,13 @@ class Recorder:
             site = self._sites.here(on_behalf_of)
             record = Record(self._world, group.number if group else 0, backend, call, site, now, thread, flags, stream)
             record.awaited_at = record.changed_at = now
+            record.labels = labels.current.packed
             self._waiting[record] = threading.get_ident()
             self._ring.add(record, numbered and group is not None)
             if call.op != "destroy":
                 self.last_call = record.index
+        if self.is_claimed:
+            self._claims[threading.get_ident()].append(record)
         if self._observed:
             self._plugins.call("rankwatch_task_issued", task=self._ring.task(record))
         return record

@@ -6,7 +6,7 @@ import gc
 import re
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FrameType
 
 from rankwatch.record.sites import stack_of
@@ -21,6 +21,16 @@ _CHORES = re.compile(
     r"|/utils/data/_utils/pin_memory\.py$"
     r"|/_inductor/compile_worker/"
 )
+
+
+_CHORE_NAME = "rankwatch: "
+
+
+def start_chore(target: Callable[[], object], name: str) -> threading.Thread:
+    """Start a thread that never issues a call, and so never stands in the way of proving a deadlock."""
+    thread = threading.Thread(target=target, name=_CHORE_NAME + name, daemon=True)
+    thread.start()
+    return thread
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -38,6 +48,10 @@ def free_threads(waiting: Collection[int]) -> int:
     """`waiting` holds the idents of the threads that are in a recorded wait."""
     frames = current_frames()
     frames.pop(threading.get_ident())
+    waiting = {
+        *waiting,
+        *(thread.ident or 0 for thread in threading.enumerate() if thread.name.startswith(_CHORE_NAME)),
+    }
     return sum(ident not in waiting and could_issue(frame) for ident, frame in frames.items())
 
 

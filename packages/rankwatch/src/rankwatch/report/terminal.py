@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from rankwatch.hookspecs import Report, hookimpl
-from rankwatch.text import printable, ranks, shorten
+from rankwatch.text import printable, ranks, shorten, spell_labels
 from rankwatch.verdict import CallRow, Verdict
 
 RANKWATCH_API = 1
@@ -43,7 +43,9 @@ def _calls(verdict: Verdict) -> list[str]:
     if len(rows) > _MOST_ROWS:  # keep the culprits' in sight
         kept = sorted(rows, key=lambda row: not set(row.ranks) & set(verdict.culprits))[:_MOST_ROWS]
         rows = [row for row in rows if row in kept]
-    cells = [(ranks(row.ranks), row.call, row.where, _processes(verdict, row)) for row in rows]
+    cells = [
+        (ranks(row.ranks), row.call, row.where + spell_labels(row.labels), _processes(verdict, row)) for row in rows
+    ]
     widths = [max((len(row[column]) for row in cells), default=0) for column in range(4)]
     table = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
     hidden = len(verdict.calls) - len(rows)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
-import shlex
 import shutil
 import tempfile
 import time
-from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
+from rankwatch.installing import install_command
 from rankwatch.journal import spool
 
 _BOOT = str(Path(__file__).parents[1] / "record" / "boot")
@@ -41,18 +38,5 @@ class Spool:
 
 
 def install_hint(framework: str, python: str) -> str:
-    """The names are not on PyPI, so the command names the place that this rankwatch came from."""
-    origin = json.loads(metadata.distribution("rankwatch").read_text("direct_url.json") or "{}")
-    url, adapter = origin.get("url", ""), f"rankwatch-{framework}"
-    path = Path(unquote(urlsplit(url).path))
-    if "vcs_info" in origin:
-        base = f"git+{url}@{origin['vcs_info']['commit_id']}#subdirectory=packages/"
-        sources = [base + "rankwatch", base + adapter]
-    elif "dir_info" in origin:
-        sources = [str(path), str(path.with_name(adapter))]
-    elif url.startswith("file:"):
-        sources = [str(path), str(path.with_name(path.name.replace("rankwatch", adapter.replace("-", "_"), 1)))]
-    else:
-        sources = ["CHECKOUT/packages/rankwatch", f"CHECKOUT/packages/{adapter}"]
-    command = shlex.join([python, "-m", "pip", "install", *sources])
-    return f"{python} imports {framework} and lacks {adapter}. Install it with: {command}"
+    command = install_command(framework, python)
+    return f"{python} imports {framework} and lacks rankwatch-{framework}. Install it with: {command}"

@@ -42,6 +42,7 @@ class Evidence:
     notes: tuple[str, ...] = ()
     attempt: str = ""
     final: bool = False
+    timed_out: bool = False
     format: int = FORMAT
 
 
@@ -83,7 +84,8 @@ def snapshot(evidence: Evidence, readers: Mapping[str, JournalReader], sources: 
         if member.world is not None and reader.notes.group_worlds.get(number) == member.world
     )
     ranks = {member.rank: _state(member, reader) for member, reader in used}
-    return Snapshot(evidence.size, ranks, evidence.now, evidence.stall_after, evidence.awake_since, uncounted, sources)
+    clock = (evidence.now, evidence.stall_after, evidence.awake_since)
+    return Snapshot(evidence.size, ranks, *clock, uncounted, sources, evidence.timed_out)
 
 
 def _state(member: Member, reader: JournalReader) -> RankState:

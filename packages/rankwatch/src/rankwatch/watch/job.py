@@ -18,7 +18,7 @@ from rankwatch.journal import spool
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
 _SET_CHILD_SUBREAPER = 36
-_TERM_PATIENCE = 5.0
+TERM_PATIENCE = 5.0
 _KILL_PATIENCE = 10.0
 
 
@@ -77,8 +77,8 @@ class Job:
         """End every process of the job: politely, then not."""
         told: set[psutil.Process] = set()
         started = time.monotonic()
-        while (left := self.processes()) and time.monotonic() - started < _TERM_PATIENCE + _KILL_PATIENCE:
-            if time.monotonic() - started > _TERM_PATIENCE:
+        while (left := self.processes()) and time.monotonic() - started < TERM_PATIENCE + _KILL_PATIENCE:
+            if time.monotonic() - started > TERM_PATIENCE:
                 _send(left, signal.SIGKILL)
             for number in (signal.SIGTERM, signal.SIGCONT):
                 _send([process for process in left if process not in told], number)

@@ -20,6 +20,7 @@ TOLD_FOR = 300.0
 """A rank that outlives a signal by this long has shrugged it off."""
 _STATUS_PATIENCE = 0.7
 _WORD_PATIENCE = 1.5
+_SUFFIXES = (spool.NOTES, spool.RING, spool.DUMP, spool.TOLD)
 _DUMP_TAIL = 256 * 1024
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 
@@ -40,6 +41,7 @@ class Watched:
         self.visible = (info.boot, info.pid_namespace) == spool.place()
         self._fate = folder / f"{info.pid}{spool.FATE}"
         self._signals: list[tuple[float, int]] = []
+        self._told: list[float] = []
         self._crash: dumps.Crash | None = None
         self._word_seen_at: float | None = None
         self._alive_at = info.started_at
@@ -72,6 +74,7 @@ class Watched:
                 self._steady_since = time.monotonic()
             if self.gone_at is not None:
                 self._crash = dumps.crash(self.dump_tail())
+                self._read_told(self.gone_at)
         self.steady_for = max(0.0, self.polled_at - self._steady_since)
         if self._word() and self._word_seen_at is None:
             self._word_seen_at = self.polled_at
@@ -80,7 +83,7 @@ class Watched:
 
     def told_to_end_at(self, interruptions: Iterable[float]) -> float | None:
         end = self.gone_at or self.polled_at
-        sent = [*self._signals, *((at, 0) for at in interruptions)]
+        sent = [*self._signals, *((at, 0) for at in (*interruptions, *self._told))]
         fatal = os.WTERMSIG(self.status) if self.status and os.WIFSIGNALED(self.status) else None
         if fatal in (signal.SIGKILL, signal.SIGSEGV) and all(number not in (0, fatal) for _, number in sent):
             end -= 1.0  # a launcher also signals a rank that is dying already
@@ -119,7 +122,7 @@ class Watched:
 
     def remove_files(self) -> None:
         self.close()
-        for path in (str(self._fate), *(f"{self.stem}{suffix}" for suffix in (spool.NOTES, spool.RING, spool.DUMP))):
+        for path in (str(self._fate), *(f"{self.stem}{suffix}" for suffix in _SUFFIXES)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
@@ -151,6 +154,16 @@ class Watched:
                 mask, status = _PIDFD_INFO.unpack(reply)
                 return int(status) if mask & _PIDFD_INFO_EXIT else None
         return None
+
+    def _read_told(self, gone_at: float) -> None:
+        """Where no launcher keeps notes. A forked worker shares the file, so an older word is not the rank's."""
+        with contextlib.suppress(OSError):
+            word = os.stat(f"{self.stem}{spool.TOLD}")
+            at = min(word.st_mtime - time.time() + time.monotonic(), gone_at)
+            if word.st_size and at > self._alive_at - _WORD_PATIENCE:
+                self._told = [at]
+            elif (own := self._word()) and own.raised and own.raised.type == "KeyboardInterrupt":
+                self._told = [own.at]
 
     def _read_fate(self) -> None:
         signals = []

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rankwatch.journal import spool
+from rankwatch.journal.questions import Question
 from rankwatch.journal.reader import JournalReader
 from rankwatch.watch.process import Watched
 
@@ -37,6 +38,9 @@ class Roster:
         """Each framework that was imported without its adapter, and the Python that did so."""
         words = (text.partition("\n") for text in self._texts(spool.LACKS))
         return [(framework, python) for framework, _, python in words if python]
+
+    def questions(self) -> list[Question]:
+        return [Question(self.folder / name) for name in self._names if self._owned and name.endswith(spool.QUESTION)]
 
     def warnings(self) -> list[str]:
         found = self._texts(spool.WARNING)

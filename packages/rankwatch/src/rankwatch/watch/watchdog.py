@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from rankwatch.plugins import Plugins
+from rankwatch.verdict import Verdict
 from rankwatch.watch import stacks, worlds
 from rankwatch.watch.attempt import Attempt
 from rankwatch.watch.evidence import Evidence, Finding, Member, weigh
@@ -16,6 +17,7 @@ from rankwatch.watch.worlds import Seat, World, Worlds
 
 IMPATIENCE = 3.0
 """A wait of this length is blamed on someone if a timeout or the user cuts it short."""
+_ANSWER_KEPT = 5.0
 _QUIET_AFTER = 3.0
 _QUIET_PERIOD = 1.0
 _LONGEST_QUIET_PERIOD = 10.0
@@ -39,6 +41,7 @@ class Case:
     cost: float = 0.0
     """The processor time of its last judging."""
     suspected_at: float = 0.0
+    asked_at: float = float("-inf")
     sampled_at: float = float("-inf")
     sampled: dict[int, bool] = field(default_factory=dict)
     """The ranks whose stacks were taken in this wait, and whether by every means."""
@@ -65,13 +68,20 @@ class Watchdog:
         if last and not self.roster.has_blind_spots and (world := worlds.stillborn(processes)):
             self._worlds.all += [world] if all(world.began_at > other.began_at for other in self._worlds.all) else []
         self.cases += [Case(world, _sources(world)) for world in self._worlds.all[len(self.cases) :]]
+        questions = self.roster.questions()
         for case in self._open():
             late = {} if self.roster.has_blind_spots else worlds.latecomers(case.world, processes)
             case.seats = dict(sorted({**late, **case.world.seats}.items()))
-            if case.seats and (last or self._is_due(case, now)):
+            journals = {seat.process.reader.name for seat in case.seats.values() if not seat.moved_on}
+            asked = [question for question in questions if question.journal in journals]
+            if case.seats and (last or asked or self._is_due(case, now)):
                 before = time.thread_time()
                 self._judge(case, now, last=last)
                 case.cost = time.thread_time() - before
+            if asked:
+                verdict = self._explain(case, now, min(question.waited for question in asked))
+                for question in asked:
+                    question.answer(verdict)
         self._ticked_at = time.monotonic()
 
     def current(self) -> Case | None:
@@ -130,8 +140,23 @@ class Watchdog:
         if not falling and not last:
             if self._sample(case, fresh, now, thorough=True):
                 fresh = self._look(case, now, self._stall_after)
-            self._suspect(case, fresh, now)
+            if now - case.asked_at > _ANSWER_KEPT:
+                self._suspect(case, fresh, now)
         case.attempt.update(fresh, falling=falling)
+
+    def _explain(self, case: Case, now: float, waited: float) -> Verdict:
+        """For a rank whose wait has run out. It is announced only if the job then fails: the rank may be polling."""
+        if case.attempt.verdict.cause not in ("none", "unknown"):
+            return case.attempt.verdict
+        patience = min(waited / 2, IMPATIENCE)
+        early = self._look(case, now, patience, timed_out=True)
+        if not case.sampled:
+            case.sampled_at = float("-inf")
+        if self._sample(case, early, now, thorough=False):
+            early = self._look(case, now, patience, timed_out=True)
+        if early.verdict.cause in ("stalled", "deadlock", "transport"):
+            case.attempt.suspicion, case.asked_at = early, now
+        return early.verdict
 
     def _suspect(self, case: Case, fresh: Finding, now: float) -> None:
         tasks = (task for seat in case.seats.values() for task in seat.process.reader.history(seat.world).unfinished)
@@ -164,9 +189,11 @@ class Watchdog:
         case.sampled_at = now
         return True
 
-    def _look(self, case: Case, now: float, stall_after: float, *, last: bool = False) -> Finding:
+    def _look(
+        self, case: Case, now: float, stall_after: float, *, last: bool = False, timed_out: bool = False
+    ) -> Finding:
         members = tuple(self._member(rank, seat, last=last) for rank, seat in case.seats.items())
-        evidence = Evidence(case.world.size, members, now, stall_after, self._awake_since)
+        evidence = Evidence(case.world.size, members, now, stall_after, self._awake_since, timed_out=timed_out)
         readers = {seat.process.reader.name: seat.process.reader for seat in case.seats.values()}
         return weigh(evidence, readers, case.sources, self._plugins)
 

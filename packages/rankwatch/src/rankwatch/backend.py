@@ -1,0 +1,229 @@
+"""What a backend implements. The core checks arguments, connects lazily, keeps the time and records."""
+
+from __future__ import annotations
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rankwatch.task import ANY
+
+COLLECTIVES = ("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
+OPS = (*COLLECTIVES, "barrier", "send", "recv", "batch")
+REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+COMPLEX = ("complex64", "complex128")
+DTYPES = ("bool", *INTEGERS, *FLOATS, *COMPLEX)
+
+_SPIN = 0.01
+_LONGEST_NAP = 0.001
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a backend can do with the tensors of one type of device.
+
+    Support("cpu", "mpi", OPS, FLOATS, {"sum": FLOATS})
+    """
+
+    device: str
+    transport: str
+    ops: Collection[str]
+    dtypes: Collection[str]
+    reductions: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """The dtypes of each reduce op."""
+    tags: bool = False
+    """Whether messages may carry a tag other than 0."""
+
+    def lack(self, op: str, dtype: str = "", reduce_op: str = "", tagged: bool = False) -> str:
+        """The part of a call that is not supported, in words; empty if all is."""
+        if op not in self.ops:
+            return op
+        if dtype and dtype not in self.dtypes:
+            return dtype
+        if reduce_op and dtype not in self.reductions.get(reduce_op, ()):
+            return f"{reduce_op} of {dtype}" if reduce_op in self.reductions else f"the reduce op {reduce_op}"
+        return "tags" if tagged and not self.tags else ""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A backend as its plugin offers it. Only `load` may import the framework."""
+
+    name: str
+    load: Callable[[], Backend]
+    support: Sequence[Support]
+    requirement: str = ""
+    """What to give `pip install` when `load` raises ImportError."""
+
+
+class Place(NamedTuple):
+    """Where a process stands in its job. `rendezvous` tells jobs apart, and has the same repr on all their ranks."""
+
+    rank: int
+    size: int
+    rendezvous: object = None
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A group that all of its members are about to connect."""
+
+    name: str
+    members: tuple[int, ...]
+    """Global ranks, ascending."""
+    rank: int
+    """This process's position among them."""
+    timeout: float
+    key: str
+    """Equal on the members, and never used before: a prefix for the keys of a store."""
+    is_world: bool = False
+
+
+@dataclass(slots=True)
+class Request:
+    """One checked call. Roots and peers count within the group, and counts and splits are in elements."""
+
+    op: str
+    device: str = ""
+    """Empty for a barrier."""
+    dtype: str = ""
+    count: int = 0
+    """That of the larger tensor; for gather and scatter, one member's part; for all_to_all, the input's."""
+    input: Any = None
+    output: Any = None
+    """The same object as `input` in all_reduce, reduce and broadcast. Either is None on a rank that has none."""
+    reduce_op: str = ""
+    root: int = ANY
+    peer: int = ANY
+    tag: int = 0
+    send_splits: tuple[int, ...] = ()
+    recv_splits: tuple[int, ...] = ()
+    """Empty where every member gets the same."""
+    sync: bool = True
+    timeout: float = 0.0
+    """The group's."""
+
+
+class Work(ABC):
+    """A call on its way. It keeps its tensors alive until it ends. One thread at a time uses it, but any thread."""
+
+    __slots__ = ()
+
+    on_device = False
+    """Whether it runs on a device's stream, so that the host need not wait for it."""
+    captured = False
+    """Whether it went into a device graph, and so neither runs nor can be polled."""
+
+    @abstractmethod
+    def poll(self) -> bool:
+        """Say without blocking whether it has finished. Raise CommError if it has failed."""
+
+    def wait(self, timeout: float) -> bool:
+        """Block the host until it has finished, or return False. Either way the call is unharmed."""
+        start = time.monotonic()
+        while not self.poll():
+            waited = time.monotonic() - start
+            if waited >= timeout:
+                return False
+            if waited < _SPIN:
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 1000, _LONGEST_NAP))
+        return True
+
+    def complete(self, timeout: float) -> bool:
+        """`wait` with the group's timeout. A backend whose cheapest wait breaks the group raises CommTimeout here."""
+        return self.wait(timeout)
+
+    def order(self) -> Work:
+        """On a device: run the current stream's later work after this call. Return what to poll from now on."""
+        return self
+
+
+class Connection(ABC):
+    """A connected group."""
+
+    native: Any = None
+    """The framework's own group."""
+    borrowed = False
+    """Whether the user made the native group, which then outlives `close`."""
+    lacks: Collection[str] = ()
+    """Devices that a borrowed group cannot serve. The core connects a second group for them."""
+
+    @abstractmethod
+    def run(self, request: Request) -> Work:
+        """Start a call, without waiting for a peer. A synchronous one on a device goes on the current stream."""
+
+    def run_batch(self, requests: Sequence[Request]) -> Sequence[Work]:
+        """Start sends and receives so that none waits for another. Return a Work for each, or one for all."""
+        return [self.run(request) for request in requests]
+
+    def stream(self, device: str) -> int:
+        """A number for the device's current stream; 0 where calls run on the host."""
+        return 0
+
+    @abstractmethod
+    def abort(self) -> None:
+        """End every unfinished call without waiting for a peer. Other threads may be inside `Work.wait`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the group's threads and descriptors. Its calls have finished, or were aborted."""
+
+
+class Backend(ABC):
+    """One process's part in one world."""
+
+    instrumented = False
+    """Whether an adapter records the calls that this backend makes, so that the core must not."""
+
+    @abstractmethod
+    def place(self) -> Place:
+        """Find this process's rank without waiting for another process. Raise LaunchError if it has none."""
+
+    def start(self, timeout: float) -> None:  # noqa: B027
+        """Do what cannot be put off until a group's first use."""
+
+    def is_alive(self) -> bool:
+        """False once the user has ended the framework's world, so that `rankwatch.init` must start anew."""
+        return True
+
+    def stop(self, failed: bool) -> None:  # noqa: B027
+        """Leave the world. `failed` says that the process is ending on an uncaught exception."""
+
+    @abstractmethod
+    def post(self, key: str, notice: bytes, readers: Sequence[int]) -> None:
+        """Leave a notice for other ranks, in place of this rank's last under that key. Members meet this way."""
+
+    @abstractmethod
+    def notices(self, key: str, authors: Sequence[int]) -> Mapping[int, bytes]:
+        """The latest notices of those ranks that have arrived. It does not block."""
+
+    def borrow(self) -> Connection | None:
+        """The world's group, if the user has connected it already."""
+        return None
+
+    @abstractmethod
+    def connect(self, group: Declaration) -> Connection:
+        """Make the native group. Every member has arrived and calls this now; no other rank does."""
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
+        """A tensor's type of device, dtype and shape. Raise InvalidArgument for anything that would need a copy."""
+
+    @abstractmethod
+    def allocate(self, count: int, dtype: str, device: str) -> Any:
+        """A flat tensor of zeros. Raise Unsupported if the framework has no such dtype."""
+
+    @abstractmethod
+    def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
+        """A new tensor with an array's shape and values."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> Any:
+        """A tensor's values, in any dtype that holds them, once the current stream's work on it has finished."""

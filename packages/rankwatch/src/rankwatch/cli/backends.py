@@ -1,0 +1,70 @@
+"""`rankwatch backends`"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Sequence
+
+import click
+
+from rankwatch.backend import COMPLEX, DTYPES, FLOATS, INTEGERS, OPS, REDUCE_OPS, Support
+from rankwatch.cli import console
+from rankwatch.comm import catalog
+from rankwatch.hookspecs import hookimpl
+from rankwatch.plugins import IN_RANKS, Plugins
+from rankwatch.text import printable
+
+RANKWATCH_API = 1
+
+_FAMILIES = {"integers": INTEGERS, "floats": FLOATS, "complex": COMPLEX}
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
+def backends(names: tuple[str, ...], as_json: bool) -> None:
+    """Show what the installed backends, or the named ones, support."""
+    offers = catalog.offers(Plugins(IN_RANKS, console.warn).load())
+    if unknown := set(names) - {offer.name for offer in offers}:
+        installed = ", ".join(offer.name for offer in offers) or "none"
+        raise click.UsageError(f"No backend is called {', '.join(sorted(unknown))}. Installed backends: {installed}.")
+    found = [(offer, support) for offer in offers if offer.name in names or not names for support in offer.support]
+    if as_json:
+        entries = [{"backend": offer.name, **vars(support)} for offer, support in found]
+        click.echo(json.dumps({"format": 1, "backends": entries}, indent=2, default=sorted))
+    elif not found:
+        click.echo("No backend is installed.")
+    for offer, support in () if as_json else found:
+        click.echo(printable(f"{catalog.title(offer, support)}, for tensors on {support.device}"))
+        for name, cell in _cells(support):
+            click.echo(printable(f"  {name:9}{cell}"))
+
+
+def _cells(support: Support) -> list[tuple[str, str]]:
+    lacking = [op for op in OPS if op not in support.ops]
+    ops = ", ".join(op for op in OPS if op in support.ops) if lacking else "all"
+    alike: dict[str, list[str]] = {}
+    for name in REDUCE_OPS:
+        alike.setdefault(_dtypes(support.reductions.get(name, ())), []).append(name)
+    reductions = [("reduces", f"{', '.join(names)}: {dtypes}") for dtypes, names in alike.items() if dtypes]
+    return [("ops", ops), ("dtypes", _dtypes(support.dtypes)), *reductions, ("tags", "yes" if support.tags else "no")]
+
+
+def _dtypes(dtypes: Collection[str]) -> str:
+    """`bool, integers but int16, floats`"""
+    parts = ["bool"] if "bool" in dtypes else []
+    for family, members in _FAMILIES.items():
+        parts += _family(family, members, dtypes)
+    return ", ".join([*parts, *sorted(set(dtypes) - set(DTYPES))])
+
+
+def _family(family: str, members: Sequence[str], dtypes: Collection[str]) -> list[str]:
+    lacking = [dtype for dtype in members if dtype not in dtypes]
+    if not lacking or (len(lacking) == 1 and len(members) > 2):
+        return [" but ".join([family, *lacking])]
+    return [dtype for dtype in members if dtype in dtypes]
+
+
+@hookimpl
+def rankwatch_command() -> click.Command:
+    return backends

@@ -1,0 +1,110 @@
+"""How the members of a group learn that all of them have arrived, and mean the same group.
+
+Frameworks connect in calls that cannot be timed out cleanly, and hang where members disagree. So each member first
+posts a random number with its list of members, and then a digest of all the numbers that it has read. Equal digests
+show that every member is there now, whatever an earlier attempt, group or restart has left under the same key.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import struct
+import threading
+import time
+import zlib
+from collections.abc import Sequence
+
+from rankwatch.backend import Backend
+from rankwatch.errors import CommAborted, CommError, GroupConflict
+from rankwatch.text import numbers
+
+_NONCE = 16
+_NO_DIGEST = bytes(16)
+_MEMBERS_AT = _NONCE + len(_NO_DIGEST)
+_LONGEST_PAUSE = 0.1
+_PAUSE_PER_MEMBER = 0.0005
+
+
+class Meeting:
+    def __init__(self, backend: Backend, name: str, members: tuple[int, ...], rank: int, world_size: int) -> None:
+        self.key = ""
+        """Once all have met: a text that they share, and no one else has."""
+        self.absent: Sequence[int] = ()
+        self.cancelled = threading.Event()
+        self._backend = backend
+        self._name = name
+        self._topic = f"{world_size}/{name}"
+        self._members = members
+        self._rank = rank
+        self._peers = [member for member in members if member != rank]
+        self._packed = _pack(members)
+        self._posted = b""
+
+    def wait(self, timeout: float) -> bool:
+        start, nonce = time.monotonic(), os.urandom(_NONCE)
+        longest = max(_LONGEST_PAUSE, len(self._members) * _PAUSE_PER_MEMBER)
+        try:
+            self._post(nonce + _NO_DIGEST + self._packed, self._peers)
+            while not self._all_are_here(nonce):
+                waited = time.monotonic() - start
+                if waited >= timeout:
+                    self.withdraw()
+                    return False
+                if self.cancelled.wait(min(max(waited / 10, 0.001), longest, timeout - waited)):
+                    raise CommAborted(f"group {self._name} was closed while it was connecting")
+        except BaseException as error:
+            if not isinstance(error, GroupConflict):  # that notice stays, for the others to find
+                self.withdraw()
+            raise
+        return True
+
+    def withdraw(self) -> None:
+        """Keep a late member from connecting to one that has left, and free the name."""
+        with contextlib.suppress(CommError):
+            self._post(b"", self._peers)
+
+    def _all_are_here(self, nonce: bytes) -> bool:
+        found = self._backend.notices(self._topic, self._peers) if self._peers else {}
+        heard = {rank: notice for rank, notice in found.items() if notice}
+        self.absent = [peer for peer in self._peers if peer not in heard]
+        for rank, notice in heard.items():
+            if notice[_MEMBERS_AT:] != self._packed and (theirs := _unpack(notice[_MEMBERS_AT:])) != self._members:
+                raise self._conflict(rank, theirs)
+        if self.absent:
+            return False
+        nonces = (heard.get(member, nonce)[:_NONCE] for member in self._members)
+        digest = hashlib.sha256(b"".join(nonces)).digest()[: len(_NO_DIGEST)]
+        self._post(nonce + digest + self._packed, self._peers)
+        self.key = digest.hex()
+        self.absent = [rank for rank, notice in heard.items() if notice[_NONCE:_MEMBERS_AT] != digest]
+        return not self.absent
+
+    def _conflict(self, rank: int, theirs: tuple[int, ...]) -> GroupConflict:
+        if strangers := sorted(set(theirs) - set(self._members)):  # they wait for this rank too
+            self._backend.post(self._topic, self._posted, strangers)
+        return conflict(self._name, f"rank {self._rank} declared", self._members, f"rank {rank}", theirs)
+
+    def _post(self, notice: bytes, readers: Sequence[int]) -> None:
+        if readers and notice != self._posted:
+            self._posted = notice
+            self._backend.post(self._topic, notice, readers)
+
+
+def conflict(name: str, one: str, ours: Sequence[int], other: str, theirs: Sequence[int]) -> GroupConflict:
+    return GroupConflict(
+        f"{one} group {name} with ranks [{numbers(ours)}], and {other} with ranks [{numbers(theirs)}]. They differ in"
+        f" [{numbers(set(ours) ^ set(theirs))}]. Give both the same members, or different names."
+    )
+
+
+def _pack(members: Sequence[int]) -> bytes:
+    """As steps, which repeat: a group of thousands takes a few dozen bytes."""
+    steps = (member - before for before, member in itertools.pairwise((0, *members)))
+    return zlib.compress(struct.pack(f"<{len(members)}i", *steps))
+
+
+def _unpack(packed: bytes) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(step for (step,) in struct.iter_unpack("<i", zlib.decompress(packed))))

@@ -1,0 +1,223 @@
+"""The handle of a call: polling it, waiting for it, and what happens when a wait runs out."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rankwatch.backend import Request, Work
+from rankwatch.comm import checks
+from rankwatch.comm.tracing import Trace, as_task
+from rankwatch.errors import CommAborted, CommError, CommTimeout
+from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.record import labels
+from rankwatch.report import terminal
+from rankwatch.task import CommTask, Label, State
+from rankwatch.text import ranks, spell_labels
+
+if TYPE_CHECKING:
+    from rankwatch.comm.link import Link
+
+Part = tuple[Work, Trace | None]
+
+_WORTH_ASKING = 1.0
+"""A shorter timeout is a way to poll. Its verdict is fetched only if it is read."""
+
+
+class Task:
+    """What a call with `async_op=True` returns. Leave its tensors alone until it has been waited for.
+
+    task = group.all_reduce(x, async_op=True)
+    task.wait(timeout=30)
+    """
+
+    __slots__ = ("_error", "_is_lost", "_labels", "_link", "_lock", "_ordered_at", "_parts", "_ran_out", "_requests")
+
+    def __init__(self, link: Link, requests: Sequence[Request], parts: list[Part]) -> None:
+        self._link = link
+        self._requests = requests
+        self._parts = parts
+        self._labels = labels.current
+        self._lock = threading.Lock()
+        self._error: BaseException | None = None
+        self._ordered_at = 0.0
+        self._ran_out = False
+        self._is_lost = False
+        """A wait ran out, and the caller was not merely trying."""
+
+    @property
+    def op(self) -> str:
+        return self._requests[0].op if len(self._requests) == 1 else "batch"
+
+    @property
+    def labels(self) -> Mapping[str, Label]:
+        return self._labels.values
+
+    @property
+    def state(self) -> State:
+        """As last seen by a poll or a wait: started, finished, failed or aborted."""
+        if self._error is not None:
+            return State.ABORTED if isinstance(self._error, CommAborted) else State.FAILED
+        return State.STARTED if self._parts else State.FINISHED
+
+    @property
+    def calls(self) -> tuple[CommTask, ...]:
+        """The call's arguments, with global ranks. A batch has several."""
+        return tuple(as_task(self._link, request, self.state, self.labels) for request in self._requests)
+
+    def __repr__(self) -> str:
+        return f"<Task {self._spelled()}, {self.state.value}>"
+
+    def poll(self) -> bool:
+        """Whether it has finished. It never blocks, and raises CommError if the call has failed."""
+        is_open = self._is_open()
+        if self._error is not None:
+            raise self._error
+        for _, trace in self._parts[:1]:
+            if trace:
+                trace.polled()
+        return not is_open
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until it has finished, or raise CommTimeout after `timeout` seconds, or else the group's timeout.
+
+        On a GPU, `wait()` with no timeout does not block: it orders the current stream after the call.
+        """
+        if timeout is not None:
+            self._block(checks.seconds(timeout, zero=True), chosen=True)
+        elif self._runs_on_device:
+            self._order()
+        else:
+            self._block(self._link.timeout, chosen=False)
+
+    def abort(self) -> None:
+        """Give up an unfinished call. No backend can take one call back, so this aborts its whole group."""
+        if self._is_open():
+            self._link.abort()
+
+    # The rest is for the task's own group.
+
+    @property
+    def _runs_on_device(self) -> bool:
+        return any(work.on_device for work, _ in self._parts[:1])
+
+    def _block(self, timeout: float, chosen: bool) -> None:
+        left, deadline = timeout, time.monotonic() + timeout
+        if not self._lock.acquire(False):
+            if not self._lock.acquire(timeout=timeout):
+                raise self._expire(timeout, chosen)
+            left = max(0.0, deadline - time.monotonic())
+        broken = False
+        try:
+            while self._parts and self._error is None and self._step(left, chosen):
+                if self._parts:
+                    left = max(0.0, deadline - time.monotonic())
+        except CommTimeout:
+            broken = True
+        finally:
+            self._lock.release()
+        if self._error is not None:
+            raise self._error
+        if self._parts:
+            raise self._expire(timeout, chosen, broken=broken)
+
+    def _step(self, timeout: float | None, chosen: bool) -> bool:
+        """Poll the first unfinished part, or wait for it."""
+        parts = self._parts
+        if not parts:
+            return False  # another thread has aborted it
+        work, trace = parts[0]
+        if trace and timeout is not None:
+            trace.waiting(timed=chosen)
+        try:
+            done = work.poll() if timeout is None else work.wait(timeout) if chosen else work.complete(timeout)
+        except BaseException as error:
+            ran_out = isinstance(error, CommTimeout) and timeout is not None
+            if ran_out or not isinstance(error, Exception) or raised_by_signal_handler(error):
+                if trace:
+                    trace.waited()
+                raise  # the call itself runs on
+            self._fail(error)
+            return False
+        if done:
+            del parts[0]
+            if trace:
+                trace.end(State.FINISHED)
+            if not parts:
+                self._link.pending.pop(self, None)
+        elif trace:
+            trace.waited()
+        return done
+
+    def _order(self) -> None:
+        with self._lock:
+            parts = self._parts
+            for place, (work, trace) in enumerate(parts):
+                parts[place] = (work.order(), trace)
+                if trace:
+                    trace.ordered(self._link.stream(self._requests[0].device))
+        if self._error is not None:
+            raise self._error
+        self._watch()
+
+    def _watch(self) -> None:
+        """A stream now waits for it, and the host does not. The group's timeout counts from here."""
+        if not self._ordered_at and self in self._link.pending:
+            self._ordered_at = time.monotonic()
+            self._link.watchdog.start()
+
+    def _is_open(self) -> bool:
+        """Poll it, unless another thread is at it. An error is kept for its owner."""
+        if self._lock.acquire(False):
+            try:
+                while self._error is None and self._step(None, chosen=False):
+                    pass
+            finally:
+                self._lock.release()
+        return bool(self._parts)
+
+    def _fail(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = error
+            self._drop(State.FAILED if isinstance(error, CommError) else State.UNOBSERVED)
+            if self._ordered_at:
+                self._link.report(self, error)  # nobody will wait for it again
+
+    def _cancel(self, reason: str) -> None:
+        if self._parts and self._error is None:
+            self._error = CommAborted(f"{self._spelled()} did not finish: the group was {reason}")
+            self._drop(State.FAILED if self._is_lost else State.UNOBSERVED)
+
+    def _drop(self, state: State) -> None:
+        parts, self._parts = self._parts, []
+        self._link.pending.pop(self, None)
+        for _, trace in list(parts):
+            if trace:
+                trace.end(state)
+
+    def _expire(self, timeout: float, chosen: bool, *, broken: bool = False, report: bool = False) -> CommTimeout:
+        link = self._link
+        aborts = broken or link.abort_on_timeout
+        self._ran_out, self._is_lost = True, self._is_lost or aborts or not chosen
+        ask = link.world.tracer.asker(timeout)
+        message = f"rank {link.world.rank}: {self._spelled()} did not finish in {timeout:g} s."
+        if self.op == "connect" and link.meeting and link.meeting.absent:
+            message += f" {ranks(link.meeting.absent, 'has', 'have').capitalize()} not arrived."
+        message += " The group is aborted." if aborts else ""
+        message += "" if ask else " To learn why, use `rankwatch run` or rankwatch.attach()."
+        error = CommTimeout(message, self, ask)
+        # Before the abort, which ends the very waits that the verdict is about.
+        if (aborts or timeout >= _WORTH_ASKING) and error.verdict and error.verdict.is_fault:
+            error.args = (f"{message}\n\n{terminal.render(error.verdict)}".rstrip(),)
+        if report:
+            link.report(self, error)
+        if aborts:
+            link.abort(f"aborted after a timeout of {timeout:g} s")
+        return error
+
+    def _spelled(self) -> str:
+        calls = [call.spelled for call in self.calls]
+        what = calls[0] if len(calls) == 1 else f"batch of {', '.join(calls[:4])}{', ...' if calls[4:] else ''}"
+        return f"{what} on {self._link}{spell_labels(self.labels)}"

@@ -1,0 +1,64 @@
+"""A rank whose wait has timed out asks the watcher for a verdict. Question and answer are files in the spool."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rankwatch.journal import spool
+from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Verdict
+
+_PATIENCE = 5.0
+_ROWS = {"sites": Site, "calls": CallRow, "details": Detail, "processes": Process}
+
+
+@dataclass(frozen=True)
+class Question:
+    """All of it is in the file's name, so that it cannot be read half-written."""
+
+    path: Path
+
+    @property
+    def journal(self) -> str:
+        return self.path.stem.split("+")[0]
+
+    @property
+    def waited(self) -> float:
+        return int(self.path.stem.split("+")[1]) / 1000
+
+    def answer(self, verdict: Verdict | None) -> None:
+        with contextlib.suppress(OSError):
+            with open(self.path, "r+") as file:
+                json.dump(verdict and asdict(verdict), file)
+            self.path.rename(self.path.with_suffix(spool.ANSWER))
+
+
+def ask(stem: str, waited: float) -> Verdict | None:
+    """`stem` is the path of the asker's journal. Whatever goes wrong costs only the verdict."""
+    question = Path(f"{stem}+{round(waited * 1000)}+{time.monotonic_ns()}{spool.QUESTION}")
+    answer, deadline = question.with_suffix(spool.ANSWER), time.monotonic() + _PATIENCE
+    try:
+        question.touch()
+        while question.exists() and time.monotonic() < deadline and spool.is_watched(os.path.dirname(stem)):
+            time.sleep(0.02)
+        return _verdict(json.loads(answer.read_bytes()))
+    except (OSError, ValueError, TypeError):  # no answer, or one from another release
+        return None
+    finally:
+        for path in (question, answer):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _verdict(fields: dict[str, Any]) -> Verdict:
+    rows = {name: [kind(**_frozen(row)) for row in fields[name]] for name, kind in _ROWS.items()}
+    return Verdict(**_frozen({**fields, **rows, "coverage": Coverage(**fields["coverage"])}))
+
+
+def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

@@ -1,0 +1,69 @@
+"""Running a Python program as the ranks of a job on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Finished:
+    statuses: tuple[int | None, ...]
+    """Of each rank, or of the launcher; None for one that had to be killed."""
+    output: str
+
+
+def run_ranks(
+    ranks: int,
+    arguments: Sequence[str],
+    *,
+    launcher: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+    timeout: float = 300.0,
+) -> Finished:
+    """Run `python ARGUMENTS` with torchrun's variables, or under a launcher, in whose words `{ranks}` is replaced.
+
+    run_ranks(3, ["job.py"], launcher=["mpiexec", "-n", "{ranks}"])
+    """
+    command = [*(word.replace("{ranks}", str(ranks)) for word in launcher), sys.executable, *arguments]
+    shared = {"OMP_NUM_THREADS": "1", **os.environ, **(environment or {})}
+    world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    places = [{}] if launcher else [{**world, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    with tempfile.TemporaryFile("a+", errors="replace") as output, contextlib.ExitStack() as cleanup:
+        processes = []
+        for place in places:
+            env = {**shared, **place}
+            processes.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output))
+            cleanup.callback(_end, processes[-1])
+        deadline = time.monotonic() + timeout
+        # A rank that has failed leaves the others waiting.
+        while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
+            deadline = min(deadline, time.monotonic() + 10) if any(statuses) else deadline
+            time.sleep(0.02)
+        output.seek(0)
+        return Finished(tuple(statuses), output.read())
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        process.kill()
+        process.wait()

@@ -1,0 +1,76 @@
+"""What one check has to work with on one rank."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from rankwatch.comm.group import Group
+
+PATIENCE = 30.0
+
+
+class Stage:
+    def __init__(self, world: Group, device: str, folder: Path, name: str) -> None:
+        self.world = world
+        self.device = device
+        self.support = world.support[device]
+        self.failures: list[str] = []
+        self._folder = folder
+        self._name = name
+        self._groups: list[Group] = []
+        self._meetings = itertools.count()
+
+    def group(self, name: str = "all", ranks: Iterable[int] | None = None) -> Group:
+        """One of this check's own, so that what it breaks does not reach the next."""
+        self._groups.append(self.world.subgroup(ranks or range(self.world.size), f"{self._name}-{name}"))
+        return self._groups[-1]
+
+    def require(self, condition: object, failure: str) -> None:
+        if not condition:
+            self.failures.append(failure)
+
+    @contextlib.contextmanager
+    def raises(self, kind: type[Exception], what: str) -> Iterator[list[Exception]]:
+        caught: list[Exception] = []
+        try:
+            yield caught
+        except kind as error:
+            caught.append(error)
+        except Exception as error:
+            self.failures.append(f"{what} raised {error!r}, not {kind.__name__}")
+        else:
+            self.failures.append(f"{what} did not raise {kind.__name__}")
+
+    def meet(self, label: object = None) -> None:
+        """A barrier that does not depend on the backend. A rank that has left the check counts as there."""
+        label = next(self._meetings) if label is None else label
+        self._mark(label, self.world.rank).touch()
+        ranks = range(self.world.size)
+        if not eventually(lambda: all(self._mark(label, r).exists() or self._mark("end", r).exists() for r in ranks)):
+            self.failures.append("another rank is stuck in this check")
+
+    def end(self) -> None:
+        self.meet("end")
+        for group in self._groups:
+            try:
+                if self.failures:
+                    group.abort()
+                group.close()
+            except Exception as error:
+                self.failures.append(f"closing {group} raised {error!r}")
+
+    def _mark(self, label: object, rank: int) -> Path:
+        return self._folder / f"{self._name}.{label}.{rank}"
+
+
+def eventually(condition: Callable[[], object], within: float = 2 * PATIENCE) -> bool:
+    deadline = time.monotonic() + within
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True

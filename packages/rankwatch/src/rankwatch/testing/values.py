@@ -1,0 +1,188 @@
+"""Each op against numpy, with every dtype and reduce op."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+
+from rankwatch.backend import COMPLEX, DTYPES, REDUCE_OPS
+from rankwatch.comm.group import Group, Recv, Send
+from rankwatch.comm.task import Task
+from rankwatch.errors import Unsupported
+from rankwatch.testing.stage import Stage
+
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_UFUNCS: dict[str, Any] = {
+    "sum": numpy.add,
+    "avg": numpy.add,
+    "product": numpy.multiply,
+    "min": numpy.minimum,
+    "max": numpy.maximum,
+    "band": numpy.bitwise_and,
+    "bor": numpy.bitwise_or,
+    "bxor": numpy.bitwise_xor,
+}
+_SHAPES = ((2, 3), (0, 3), (1,), (70_001,))
+"""The first is tried with everything. The last is past the sizes that transports send eagerly."""
+_PRECISION = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-6, "complex64": 1e-6}
+
+
+@dataclass
+class Trial:
+    """One call on one rank, and what each of its tensors must hold afterwards."""
+
+    group: Group
+    device: str
+    op: str
+    dtype: str = ""
+    reduce_op: str = ""
+    shape: tuple[int, ...] = _SHAPES[0]
+    uneven: bool = False
+    tag: int = 0
+    _expected: list[tuple[str, Any, Any]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        data = f"{self.dtype}{list(self.shape)}" if self.dtype else ""
+        words = (self.op, self.reduce_op, data, "with splits" * self.uneven, f"tag {self.tag}" * (self.tag > 0))
+        return " ".join(filter(None, words))
+
+    def prepare(self) -> Callable[..., Task | None]:
+        """Make the tensors, and return the call."""
+        group, op, rank, size = self.group, self.op, self.group.rank, self.group.size
+        root, everyone = size - 1, range(size)
+        if op == "barrier":
+            return group.barrier
+        if op in ("all_reduce", "reduce"):
+            result = self._combined([self._values(member) for member in everyone])
+            tensor = self._tensor("tensor", self._values(rank), result if op == "all_reduce" or rank == root else None)
+            return functools.partial(getattr(group, op), tensor, *[root] * (op == "reduce"), self.reduce_op)
+        if op == "broadcast":
+            return functools.partial(
+                group.broadcast, self._tensor("tensor", self._values(rank), self._values(root)), root
+            )
+        if op in ("all_gather", "gather"):
+            whole = numpy.stack([self._values(member) for member in everyone])
+            output = self._output(whole) if op == "all_gather" or rank == root else None
+            return functools.partial(getattr(group, op), output, self._input(rank), *[root] * (op == "gather"))
+        if op == "scatter":
+            input = self._joined([self._values(member) for member in everyone]) if rank == root else None
+            return functools.partial(group.scatter, self._output(self._values(rank)), input, root)
+        if op == "reduce_scatter":
+            output = self._output(self._combined([self._values(member, rank) for member in everyone]))
+            input = self._joined([self._values(rank, member) for member in everyone])
+            return functools.partial(group.reduce_scatter, output, input, self.reduce_op)
+        if op == "all_to_all":
+            sent, received = [self._part(rank, to) for to in everyone], [self._part(by, rank) for by in everyone]
+            splits = [list(map(len, parts)) if self.uneven else None for parts in (received, sent)]
+            output = self._output(numpy.concatenate(received))
+            return functools.partial(group.all_to_all, output, self._joined(sent), *splits)
+        if op == "batch":
+            before, after = (rank - 1) % size, (rank + 1) % size
+            messages: list[Send | Recv] = [
+                Recv(self._output(self._values(before)), before, self.tag),
+                Send(self._input(rank), after, self.tag),
+            ]
+            return functools.partial(group.batch, messages)
+        if rank == root:
+            return functools.partial(group.send, self._input(rank), 0, self.tag)
+        if rank == 0:
+            return functools.partial(group.recv, self._output(self._values(root)), root, self.tag)
+        return lambda **_: None
+
+    def errors(self) -> list[str]:
+        found = []
+        for name, tensor, expected in self._expected:
+            actual = numpy.asarray(self.group.backend.to_numpy(tensor))
+            if self.reduce_op == "avg":
+                tolerance = _PRECISION.get(self.dtype, 1e-13)
+                right = actual.shape == expected.shape and numpy.allclose(actual, expected, tolerance, 4 * tolerance)
+            else:
+                right = numpy.array_equal(actual, expected)
+            if not right:
+                shown = (array.ravel()[:8].tolist() for array in (actual, expected))
+                found.append("{}: the {} holds {}, and numpy gives {}".format(self, name, *shown))
+        return found
+
+    def _values(self, *whose: int) -> Any:
+        """Any rank can make another's. They are small, so that every dtype holds their sums and products exactly."""
+        random = numpy.random.default_rng([zlib.crc32(str(self).encode()), *whose])
+        values = random.integers(1, 4 if self.group.size < 5 else 2, self.shape)
+        if self.dtype == "bool":
+            return values > 1
+        if not self.dtype.startswith("u"):
+            values = values * random.choice([-1, 1], self.shape)
+        if self.dtype in COMPLEX:
+            return values + 1j * random.integers(-1, 2, self.shape)
+        if self.reduce_op != "product":  # bits that a narrower type would lose
+            return values + {"int64": 2**55, "int32": 2**26, "float64": 2.0**-30}.get(self.dtype, 0)
+        return values
+
+    def _part(self, sender: int, receiver: int) -> Any:
+        values = self._values(sender, receiver)
+        return numpy.concatenate([values[:0], *[values] * ((2 * sender + receiver) % 3)]) if self.uneven else values
+
+    def _combined(self, parts: list[Any]) -> Any:
+        if self.group.support[self.device].lack(self.op, self.dtype, self.reduce_op):
+            return parts[0]  # the call is to be refused, and numpy may have no such op either
+        result = functools.reduce(_UFUNCS[self.reduce_op], parts)
+        return result / len(parts) if self.reduce_op == "avg" else result
+
+    def _tensor(self, name: str, values: Any, expected: Any = None) -> Any:
+        tensor = self.group.backend.from_numpy(values, self.dtype, self.device)
+        self._expected.append((name, tensor, values if expected is None else expected))
+        return tensor
+
+    def _input(self, rank: int) -> Any:
+        return self._tensor("input", self._values(rank))
+
+    def _joined(self, parts: list[Any]) -> Any:
+        return self._tensor("input", numpy.concatenate(parts))
+
+    def _output(self, expected: Any) -> Any:
+        return self._tensor("output", numpy.zeros_like(expected), expected)
+
+
+def check_op(op: str, stage: Stage) -> None:
+    group, untouched = stage.group(), stage.group("untouched")
+    kinds = [
+        (dtype, reduce_op)
+        for dtype in (("",) if op == "barrier" else DTYPES)
+        for reduce_op in (REDUCE_OPS if op in _REDUCING else ("",))
+    ]
+    needed = {"send": ("send", "recv"), "recv": ("send", "recv"), "batch": ("batch", "send", "recv")}.get(op, (op,))
+    claimed = [kind for kind in kinds if not any(stage.support.lack(one, *kind) for one in needed)]
+    trials = [Trial(group, stage.device, op, *kind) for kind in claimed]
+    refused = [Trial(untouched, stage.device, op, *kind) for kind in kinds if stage.support.lack(op, *kind)]
+    if claimed and op != "barrier":
+        kind = next((kind for kind in claimed if kind[0] == "float32"), claimed[0])
+        trials += (Trial(group, stage.device, op, *kind, shape) for shape in _SHAPES[1:])
+        if "send" in needed:
+            able = stage.support.tags
+            (trials if able else refused).append(Trial(group if able else untouched, stage.device, op, *kind, tag=7))
+    if op == "all_to_all":
+        trials += [Trial(group, stage.device, op, trial.dtype, "", trial.shape, uneven=True) for trial in trials]
+    if trials:
+        group.connect()  # a message does not involve every member
+    for trial in trials:
+        _run(stage, trial)
+    for trial in refused:
+        if op not in ("send", "recv") or group.rank == (group.size - 1 if op == "send" else 0):
+            with stage.raises(Unsupported, f"{trial}, which is not claimed,"):
+                trial.prepare()()
+    stage.require(not untouched.connected, f"an unsupported {op} connected its group")
+
+
+def _run(stage: Stage, trial: Trial) -> None:
+    for async_op in (False, True):
+        trial._expected.clear()
+        try:
+            if task := trial.prepare()(async_op=async_op):
+                task.wait()
+        except Exception as error:
+            raise RuntimeError(f"{trial} raised, with async_op={async_op}") from error
+        stage.failures += (f"{error} (async_op={async_op})" for error in trial.errors())

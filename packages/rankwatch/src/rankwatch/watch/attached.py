@@ -1,0 +1,75 @@
+"""The watcher that `rankwatch.attach` starts. It has no command to follow, and ends when the ranks have."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+from rankwatch.journal import spool
+from rankwatch.plugins import Plugins
+from rankwatch.verdict import Verdict
+from rankwatch.watch.job import TERM_PATIENCE
+from rankwatch.watch.watcher import Options, Voice, Watcher
+
+_PERIOD = 0.1
+
+
+def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, voice: Voice) -> Verdict:
+    """A scheduler's or a terminal's signal is for the ranks, and the verdict is still to be written after it."""
+    watcher = Watcher(options, folder, plugins, voice)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: watcher.watchdog.interruptions.append(time.monotonic() - 0.5))
+    watcher.start()
+    try:
+        told_at = None
+        while not _is_over(folder, pointer):
+            if watcher.wants_end:
+                if told_at is None:
+                    watcher.watchdog.interruptions.append(told_at := time.monotonic())
+                    _signal(folder, signal.SIGTERM, signal.SIGCONT)
+                elif time.monotonic() - told_at > TERM_PATIENCE:
+                    _signal(folder, signal.SIGKILL)
+            time.sleep(_PERIOD if told_at or len(_living(folder)) < 2 else 4 * _PERIOD)
+        return watcher.finish()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_over(folder: Path, pointer: str) -> bool:
+    if _living(folder):
+        return False
+    with spool.locked_pointer(pointer) as held:  # so that no rank is half-way through attaching
+        over = not _living(folder)
+        if over and held.read() in ("", str(folder)):
+            os.unlink(pointer)
+    return over
+
+
+def _living(folder: Path) -> list[int]:
+    """A journal's name holds its process's pid and the time at which it was begun."""
+    found = []
+    for path in folder.glob(f"*{spool.NOTES}"):
+        pid, _, begun = path.stem.partition("-")
+        status = spool.process_status(int(pid))
+        if status and status.state not in "ZX" and _started_by(status, int(begun, 16) / 1e9):
+            found.append(int(pid))
+    return found
+
+
+def _started_by(status: spool.Status, instant: float) -> bool:
+    """Or else the pid has gone to another process."""
+    asleep = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+    return status.start_ticks / os.sysconf("SC_CLK_TCK") <= instant + asleep + 0.02
+
+
+def _signal(folder: Path, *numbers: int) -> None:
+    for pid in _living(folder):
+        for number in numbers:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(pid).send_signal(number)
