@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 from rankwatch import Call
 from rankwatch.record import After, GroupHandle, Patches, Recorder
-from rankwatch_torch import private
+from rankwatch_torch import private, rendezvous
 from rankwatch_torch.private import c10d
 
 Arguments = Mapping[str, Any]
@@ -29,9 +28,10 @@ class Known:
 
 
 class Groups:
-    def __init__(self, recorder: Recorder, before_join: Callable[[], None]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._before_join = before_join
+        self._default: GroupHandle | None = None
+        self._initializing = False
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
@@ -44,13 +44,20 @@ class Groups:
         }
         for name, observe in observers.items():
             signature = inspect.signature(getattr(c10d, name))
-            patches.wrap(c10d, name, self._recorder.around(functools.partial(_by_name, signature, observe)))
+            original, observer = getattr(c10d, name), functools.partial(_by_name, signature, observe)
+            wrapper = patches.wrap(c10d, name, self._recorder.around(observer))
+            if vars(package := sys.modules["torch.distributed"]).get(name) is original:  # torch was imported before
+                patches.replace(package, name, wrapper)
 
     def lookup(self, group: Any) -> Known:
+        if group not in self._known:
+            self.adopt()
         known = self._known.get(group)
         if known is None:
-            members = private.members_of(group) if self._recorder.joined else None
-            known = self._remember(group, self._recorder.declare(group.group_name, members) if members else None)
+            handle = self._recorder.natives.get(group)
+            if handle is None and self._recorder.joined and (members := private.members_of(group)):
+                handle = self._recorder.declare(group.group_name, members)
+            known = self._remember(group, handle)
         return known
 
     def _remember(self, group: Any, handle: GroupHandle | None) -> Known:
@@ -59,12 +66,13 @@ class Groups:
     def _init(self, arguments: Arguments) -> After | None:
         if c10d.is_initialized() or str(arguments.get("backend")).lower() == "fake":
             return None
-        self._before_join()
-        rendezvous, rank, size = _place(arguments)
-        handle = self._join(rendezvous, rank, size) if 0 <= rank < size else None
+        where, rank, size = rendezvous.of_arguments(arguments)
+        handle = self._join(where, rank, size) if 0 <= rank < size else None
         record = self._recorder.begin(handle, "", Call("init")) if handle else None
+        self._initializing = True
 
         def after(_result: None, error: BaseException | None) -> None:
+            self._initializing = False
             if record:
                 self._recorder.settle(record, error)
             if error is not None:
@@ -73,23 +81,41 @@ class Groups:
                 self._remember(c10d.GroupMember.WORLD, handle)
             else:  # MPI and custom rendezvous hand out the ranks themselves
                 self._recorder.leave(failed=True)
-                self._remember(c10d.GroupMember.WORLD, self._join(rendezvous, c10d.get_rank(), c10d.get_world_size()))
+                self._remember(c10d.GroupMember.WORLD, self._join(where, c10d.get_rank(), c10d.get_world_size()))
 
         return after
 
-    def _join(self, rendezvous: object, rank: int, size: int) -> GroupHandle:
-        self._recorder.leave()
-        self._recorder.join(rendezvous, rank, size)
-        return self._recorder.declare("default", range(size))
+    def _join(self, where: object, rank: int, size: int) -> GroupHandle:
+        """The collectives API may have entered this world already."""
+        if self._default and self._recorder.is_open(self._default):
+            self._recorder.leave()  # its end was not seen
+        self._default = self._recorder.enter(where, rank, size)
+        return self._default
+
+    def adopt(self) -> None:
+        """Join a world whose making was not seen, as after a late `rankwatch.attach()`."""
+        world = c10d.GroupMember.WORLD
+        if world is None or world in self._known or self._initializing:
+            return
+        if "fake" in private.backends_of(world).values():
+            self._remember(world, None)
+            return
+        where = rendezvous.of_store(private.default_store())
+        self._remember(world, self._join(where, c10d.get_rank(), c10d.get_world_size()))
+        for group in private.named_groups():
+            if group not in self._known and (members := private.members_of(group)):
+                name = group.group_name if _is_counter(group.group_name) else "earlier"  # a hash may differ by rank
+                self._remember(group, self._recorder.declare(name, members))
 
     def _create(self, arguments: Arguments) -> After | None:
+        self.adopt()
         if not self._recorder.joined or not c10d.is_initialized():
             return None
         name = str(arguments["group_name"])
         handle = self._recorder.declare(
             name,
             map(int, arguments["global_ranks_in_group"] or range(c10d.get_world_size())),
-            ordinal=int(name) if name.isdecimal() and len(name) <= _LONGEST_COUNTER else None,
+            ordinal=int(name) if _is_counter(name) else None,
             description=str(arguments.get("group_desc") or ""),
         )
         member = handle.rank in handle.info.members
@@ -119,7 +145,7 @@ class Groups:
     def _destroy(self, arguments: Arguments) -> After | None:
         world, group = c10d.GroupMember.WORLD, arguments.get("group")
         group = world if group is None else group
-        if not self._recorder.joined or not isinstance(group, c10d.ProcessGroup):
+        if not self._recorder.joined or self._recorder.exited or not isinstance(group, c10d.ProcessGroup):
             return None
         handle = self.lookup(group).handle
         if handle is None or not self._recorder.is_open(handle):
@@ -133,6 +159,10 @@ class Groups:
         return lambda _result, error: self._recorder.settle(record, error)
 
 
+def _is_counter(name: str) -> bool:
+    return name.isdecimal() and len(name) <= _LONGEST_COUNTER
+
+
 def _by_name(
     signature: inspect.Signature, observe: Callable[[Arguments], After | None], /, *args: object, **kwargs: object
 ) -> After | None:
@@ -141,25 +171,3 @@ def _by_name(
     except TypeError:
         return None  # the call itself is about to say so
     return observe(arguments)
-
-
-def _place(arguments: Arguments) -> tuple[object, int, int]:
-    """The rendezvous, rank and size that `init_process_group` will use. The last two are -1 where not known yet."""
-    url = urlsplit(str(arguments.get("init_method") or "env://"))
-    query = dict(parse_qsl(url.query))
-
-    def number(name: str) -> int:
-        given = (arguments.get(name), query.get(name), os.environ.get(name.upper()) if url.scheme == "env" else None)
-        return next((int(str(value)) for value in given if str(value).isdecimal()), -1)
-
-    # No host: ranks may spell the same one differently.
-    store = arguments.get("store")
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store  # type: ignore[union-attr]
-    if store is not None:
-        where = str(getattr(store, "port", getattr(store, "path", os.getppid())))
-    elif url.scheme == "env":
-        where = os.environ.get("MASTER_PORT", "")
-    else:
-        where = os.path.realpath(url.path) if url.scheme == "file" else url.netloc.rpartition(":")[2]
-    return (where, os.environ.get("TORCHELASTIC_RUN_ID")), number("rank"), number("world_size")

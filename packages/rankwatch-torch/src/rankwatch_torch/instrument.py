@@ -20,7 +20,7 @@ class _CompilerProofPatches(Patches):
 
 
 def install(recorder: Recorder, undo: ExitStack) -> None:
-    """torch is still being imported here. All but the groups wait for the first world, which a launcher never joins."""
+    """torch may still be importing. Then all but the groups wait for the first world, which a launcher never joins."""
     patches = _CompilerProofPatches()
     undo.callback(patches.undo)
 
@@ -32,5 +32,10 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
         graphs.install(patches)
         Kernels(recorder, groups, works, graphs, Backward(recorder, works)).install(patches, undo)
 
-    groups = Groups(recorder, before_join=install_the_rest)
+    groups = Groups(recorder)
     groups.install(patches)
+    recorder.before_join.append(install_the_rest)
+    undo.callback(recorder.before_join.remove, install_the_rest)
+    if private.is_imported():  # the job may hold init_process_group by a name of its own, or have called it
+        install_the_rest()
+        recorder.shield(groups.adopt)()

@@ -86,6 +86,8 @@ class Kernels:
             timed=call.op == "monitored_barrier",
             on_behalf_of=self._backward.caller(),
         )
+        if self._recorder.is_claimed:
+            return None
         return functools.partial(self._returned, record, device if on_nccl else None, batch, args[0])
 
     def _returned(

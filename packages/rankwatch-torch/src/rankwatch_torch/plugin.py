@@ -6,7 +6,9 @@ import contextlib
 import re
 
 from rankwatch import Adapter, hookimpl
+from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recorder
+from rankwatch_torch.support import SUPPORT
 
 RANKWATCH_API = 1
 
@@ -20,6 +22,16 @@ _installed = contextlib.ExitStack()
 @hookimpl
 def rankwatch_adapter() -> Adapter:
     return Adapter("torch", "torch.distributed.distributed_c10d")
+
+
+@hookimpl
+def rankwatch_backend() -> Offer:
+    def load() -> Backend:
+        from rankwatch_torch.backend import TorchBackend
+
+        return TorchBackend()
+
+    return Offer("torch", load, SUPPORT, requirement="torch")
 
 
 @hookimpl

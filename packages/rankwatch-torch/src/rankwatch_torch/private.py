@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -31,6 +32,87 @@ def backends_of(group: object) -> dict[str, str]:
     """The group's backend for each type of device."""
     config: str = c10d._world.pg_backend_config.get(group, "")
     return {device: backend for device, _, backend in (pair.partition(":") for pair in config.split(","))}
+
+
+def is_imported() -> bool:
+    """Whether the import of torch.distributed has come to its end."""
+    return "init_process_group" in vars(sys.modules["torch.distributed"])
+
+
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def live_groups() -> Collection[Any]:
+    """`destroy_process_group()` empties it."""
+    groups: Collection[Any] = c10d._pg_map
+    return groups
+
+
+def named_groups() -> list[Any]:
+    """Those that c10d made itself, oldest first."""
+    return list(c10d._world.pg_names)
+
+
+def backend_on_cpu(group: Any) -> Any:
+    backend = group._get_backend(torch.device("cpu"))
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def make_group(
+    store: Any,
+    name: str,
+    title: str,
+    members: Sequence[int],
+    rank: int,
+    transports: Mapping[str, str],
+    timeout: timedelta,
+) -> Any:
+    """Among its members alone. `new_group` needs a default group, and with eager NCCL every rank."""
+    dist: Any = torch.distributed
+    group, kinds = dist.ProcessGroup(store, rank, len(members)), dist.ProcessGroup.BackendType
+    for device, transport in transports.items():
+        place = (dist.PrefixStore(f"{device}/", store), rank, len(members))
+        if transport == "gloo":
+            kind, backend = kinds.GLOO, dist.ProcessGroupGloo(*place, timeout=timeout)
+            backend.options.global_ranks_in_group, backend.options.group_name = list(members), name
+        else:
+            options = dist.ProcessGroupNCCL.Options()
+            options.global_ranks_in_group, options.group_name, options._timeout = list(members), name, timeout
+            kind, backend = kinds.NCCL, dist.ProcessGroupNCCL(*place, options)
+        group._register_backend(torch.device(device), kind, backend)
+        group._set_default_backend(kind)
+    group._set_group_name(name)
+    group._set_group_desc(title)
+    # Everywhere but in pg_names. c10d hashes its length into the names of later groups, on members and others alike.
+    world, config = c10d._world, ",".join(map(":".join, transports.items()))
+    world.pg_map[group] = (config if len(transports) > 1 else transport, store)
+    world.pg_backend_config[group] = config
+    world.pg_group_ranks[group] = {member: place for place, member in enumerate(members)}
+    world.pg_to_tag[group] = f"ptd:{name}"
+    world.tags_to_pg[f"ptd:{name}"] = [group]
+    c10d._register_process_group(name, group)
+    return group
+
+
+def destroy_group(group: Any) -> None:
+    """Undo `make_group`."""
+    group.shutdown()
+    world = c10d._world
+    world.tags_to_pg.pop(world.pg_to_tag[group], None)
+    for table in (world.pg_map, world.pg_backend_config, world.pg_group_ranks, world.pg_to_tag):
+        del table[group]
+    c10d._unregister_process_group(group.group_name)
+
+
+def _method(*names: str) -> Any:
+    """The first of these that this release has. The later names are older."""
+    return next(getattr(c10d.ProcessGroup, name) for name in names if hasattr(c10d.ProcessGroup, name))
+
+
+all_gather = _method("all_gather_single", "_allgather_base")
+reduce_scatter = _method("reduce_scatter_single", "_reduce_scatter_base")
+all_to_all = _method("all_to_all_single", "alltoall_base")
 
 
 def estimating_backends() -> list[type]:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ def capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 class Mark:
     """A point on a device's current stream."""
 
@@ -44,18 +49,31 @@ class Mark:
         self._event.record(torch.cuda.current_stream(device))
 
     def passed(self) -> State | None:
-        """For the monitor's thread only, which is paused while a graph is captured."""
-        _allow_queries_during_capture()
         try:
-            with torch.cuda.device(self._device):  # or else this thread would open a context on device 0
+            with polling(self._device):
                 return State.FINISHED if self._event.query() else None
         except RuntimeError:
             return State.UNOBSERVED  # its own device has faulted. FAILED would pass it off as a peer's victim
 
+    def hold_up_current_stream(self) -> None:
+        torch.cuda.current_stream(self._device).wait_event(self._event)
+
+
+@contextlib.contextmanager
+def polling(device: torch.device) -> Iterator[None]:
+    """For a query from any thread, which must neither open a context on device 0 nor break another thread's capture."""
+    exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED_CAPTURE)
+    exchange(ctypes.byref(mode))
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        exchange(ctypes.byref(mode))
+
 
 @functools.cache
-def _allow_queries_during_capture() -> None:
-    """A capture that native code begins does not pause the monitor, whose queries would invalidate it."""
-    with contextlib.suppress(OSError, AttributeError):
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+def _capture_mode_exchange() -> Callable[[object], object]:
+    try:
+        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD).cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        return lambda _mode: None

@@ -1,0 +1,173 @@
+"""Running the API's requests on a c10d group."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwatch import CommError, GroupClosed
+from rankwatch.backend import COMPLEX, Connection, Request, Work
+from rankwatch_torch import private, streams
+from rankwatch_torch.pending import NEVER, Blind, Captured, OnDevice, OnHost, Synchronized, duration
+from rankwatch_torch.plugin import rankwatch_is_comm_error
+
+_OPTIONS = {
+    "all_reduce": "AllreduceOptions",
+    "reduce": "ReduceOptions",
+    "broadcast": "BroadcastOptions",
+    "all_gather": "AllgatherOptions",
+    "gather": "GatherOptions",
+    "scatter": "ScatterOptions",
+    "reduce_scatter": "ReduceScatterOptions",
+    "all_to_all": "AllToAllOptions",
+    "barrier": "BarrierOptions",
+}
+_ENDS_ONLY_IN_WAIT = ("send", "recv", "reduce_scatter")
+_UNUSED_TAG = 1 << 30
+
+
+class TorchConnection(Connection):
+    def __init__(self, group: Any, transports: Mapping[str, str], destroy: Callable[[], None] | None) -> None:
+        # c10d holds the group. One that the user destroys must go, and free its port; unless a call is stuck on it,
+        # as its destructor would wait for that. So each Work holds it.
+        self._group = weakref.ref(group)
+        self._destroy = destroy
+        self._rank, self._size = group.rank(), group.size()
+        self._has_gloo = "gloo" in transports.values()
+        self._on_nccl = {device: streams.is_nccl(transport) for device, transport in transports.items()}
+        self._on_nccl[""] = not self._has_gloo
+        self._device: torch.device | None = None
+        self._helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    @property
+    def native(self) -> Any:
+        group = self._group()
+        if group not in private.live_groups():
+            raise GroupClosed("destroy_process_group has ended this group. Call rankwatch.init again.")
+        return group
+
+    def run(self, request: Request) -> Work:
+        group = self.native
+        try:
+            if self._on_nccl[request.device]:
+                return self._run_on_device(group, request)
+            if request.op not in _ENDS_ONLY_IN_WAIT:
+                return OnHost(self._issue(group, request, False, NEVER), group)
+            timeout = duration(request.timeout) if request.sync else NEVER
+            return Blind(self._issue(group, request, False, timeout), group, self._helpers)
+        except RuntimeError as error:
+            if rankwatch_is_comm_error(error):
+                raise CommError(f"{request.op} failed: {error}") from error
+            raise
+
+    def run_batch(self, requests: Sequence[Request]) -> Sequence[Work]:
+        if not self._on_nccl[requests[0].device]:
+            return super().run_batch(requests)
+        group, device = self.native, self._device_of(requests[0])
+        getattr(group, private.START_BATCH)(device)
+        try:
+            for request in requests:
+                self._issue(group, request, True, NEVER)
+        finally:
+            work = getattr(group, private.END_BATCH)(device)
+        return [_queued(work, device, requests[0].sync)]
+
+    def stream(self, device: str) -> int:
+        return streams.current(self._device) if self._device and self._on_nccl.get(device) else 0
+
+    def abort(self) -> None:
+        if (group := self._group()) is not None:
+            group.abort()  # which gloo ignores
+            if self._has_gloo:
+                self._break_gloo(private.backend_on_cpu(group))
+        for helper in list(self._helpers):
+            helper.join(1.0)
+
+    def close(self) -> None:
+        destroy, self._destroy = self._destroy, None
+        if destroy and self._group() in private.live_groups():
+            destroy()
+
+    def _break_gloo(self, gloo: Any) -> None:
+        """A receive that times out makes gloo close every connection of its interface, and fail the calls on them."""
+        for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
+            for peer in set(range(self._size)) - {self._rank}:  # a lost peer's receive fails too soon
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG + interface).wait(duration(0))
+
+    def _device_of(self, request: Request) -> torch.device:
+        tensor = request.output if request.input is None else request.input
+        self._device = streams.default_device() if tensor is None else tensor.device
+        return self._device
+
+    def _run_on_device(self, group: Any, request: Request) -> Work:
+        device = self._device_of(request)
+        if request.op == "barrier":
+            options = private.c10d.BarrierOptions()
+            options.device, options.device_ids = device, [device.index or 0]
+            return Synchronized(group.barrier(options), device)
+        return _queued(self._issue(group, request, True, NEVER), device, request.sync)
+
+    def _issue(self, group: Any, request: Request, on_nccl: bool, timeout: timedelta) -> Any:
+        op, input, output = request.op, request.input, request.output
+        if op == "send":
+            return group.send([_real(input, request)], request.peer, request.tag)
+        if op == "recv":
+            return group.recv([_real(output, request)], request.peer, request.tag)
+        options = _options(op, request.reduce_op, request.root, on_nccl and request.sync, timeout)
+        if op == "all_reduce":
+            return group.allreduce([_real(input, request)], options)
+        if op == "broadcast":
+            return group.broadcast([_real(input, request)], options)
+        if op == "barrier":
+            return group.barrier(options)
+        if op == "reduce":
+            scratch = not on_nccl and request.root != self._rank  # gloo leaves partial sums in what it is given
+            return group.reduce([_real(input.detach().clone() if scratch else input, request)], options)
+        if op == "gather":
+            return group.gather(self._parts(output, request), [_flat(input, request)], options)
+        if op == "scatter":
+            return group.scatter([_flat(output, request)], self._parts(input, request), options)
+        output, input = _flat(output, request), _flat(input, request)
+        if op == "all_to_all":
+            return private.all_to_all(group, output, input, request.recv_splits, request.send_splits, options)
+        return (private.all_gather if op == "all_gather" else private.reduce_scatter)(group, output, input, options)
+
+    def _parts(self, whole: torch.Tensor | None, request: Request) -> list[Sequence[torch.Tensor]]:
+        return [] if whole is None else [_flat(whole, request).tensor_split(self._size)]
+
+
+def _queued(work: Any, device: torch.device, sync: bool) -> Work:
+    queued = Captured(work) if streams.capturing() else OnDevice(work, device)
+    return queued.order() if sync else queued
+
+
+def _real(tensor: torch.Tensor, request: Request) -> torch.Tensor:
+    return torch.view_as_real(tensor) if request.dtype in COMPLEX else tensor
+
+
+def _flat(tensor: torch.Tensor, request: Request) -> torch.Tensor:
+    """A view with one row for each element."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return _real(tensor if tensor.ndim == 1 else tensor.view(-1), request)
+
+
+@functools.lru_cache(maxsize=4096)
+def _options(op: str, reduce_op: str, root: int, on_stream: bool, timeout: timedelta) -> Any:
+    options = getattr(private.c10d, _OPTIONS[op])()
+    options.asyncOp, options.timeout = not on_stream, timeout
+    if reduce_op:
+        options.reduceOp = getattr(dist.ReduceOp, reduce_op.upper())
+    if root >= 0:
+        options.rootRank = root
+    return options

@@ -1,0 +1,37 @@
+"""Which job a world belongs to, in a form that all of its ranks agree on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+
+def of_arguments(arguments: Mapping[str, Any]) -> tuple[object, int, int]:
+    """The rendezvous, rank and size that `init_process_group` will use. The last two are -1 where not known yet."""
+    url = urlsplit(str(arguments.get("init_method") or "env://"))
+    query = dict(parse_qsl(url.query))
+
+    def number(name: str) -> int:
+        given = (arguments.get(name), query.get(name), os.environ.get(name.upper()) if url.scheme == "env" else None)
+        return next((int(str(value)) for value in given if str(value).isdecimal()), -1)
+
+    if arguments.get("store") is not None:
+        where = of_store(arguments["store"])
+    elif url.scheme == "env":
+        where = _at(os.environ.get("MASTER_PORT", ""))
+    else:
+        where = _at(os.path.realpath(url.path) if url.scheme == "file" else url.netloc.rpartition(":")[2])
+    return where, number("rank"), number("world_size")
+
+
+def of_store(store: Any) -> object:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return _at(str(getattr(store, "port", getattr(store, "path", os.getppid()))))
+
+
+def _at(port_or_path: str) -> object:
+    """No host: ranks may spell the same one differently."""
+    return port_or_path, os.environ.get("TORCHELASTIC_RUN_ID")
