@@ -1,0 +1,1 @@
+"""A backend for rankwatch on mpi4py and numpy arrays."""
