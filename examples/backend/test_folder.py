@@ -1,0 +1,5 @@
+from rankwatch.testing import Conformance
+
+
+class TestFolder(Conformance):
+    backend = "folder"
