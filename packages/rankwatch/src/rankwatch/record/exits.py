@@ -78,7 +78,9 @@ class Exits:
         code = status & 0xFF if isinstance(status, int) else int(status is not None)
         error = sys.exc_info()[1]
         raised = describe(error, self._recorder.is_comm_error) if error and not isinstance(error, SystemExit) else None
-        stack = stack_of(caller)
+        # multiprocessing exits for a target that has returned. Its stack would show the line that started the ranks.
+        returned = caller is not None and caller.f_globals.get("__package__") == "multiprocessing"
+        stack = () if returned else stack_of(caller)
         earlier = self._current_intent()
         if earlier and not raised and (earlier.code == code or not any(frame.is_user for frame in stack)):
             self._intent = replace(earlier, code=code)  # a wrapper passes on the exit that it caught
