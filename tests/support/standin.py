@@ -7,6 +7,7 @@
 - Backward runs on a thread with no Python frames.
 - A captured call runs at each replay, and querying an event during a capture breaks the capture.
 - A split connects whatever its members name it. Calls under the time estimator are never sent.
+- Aborting a group ends its calls, and the streams behind them go on.
 """
 
 import _thread
@@ -15,6 +16,7 @@ import functools
 import queue
 import threading
 import time
+import types
 import warnings
 from collections import Counter
 from unittest import mock
@@ -33,6 +35,7 @@ _launches = {}
 _batches = {}
 _captures = []
 _estimates = []
+_aborted = set()
 
 
 class Stream:
@@ -47,6 +50,9 @@ class Stream:
 
     def enqueue(self, action):
         self._queue.put(action)
+
+    def wait_event(self, event):
+        self.enqueue(event.reached.wait)
 
 
 class Event:
@@ -92,7 +98,7 @@ def compute(seconds):
 
 def _launch(group, calls, batched=False):
     """`calls` holds (ends, what must agree); a collective has no ends."""
-    store, rank, ready, done = dist.distributed_c10d._get_default_store(), group.rank(), Event(), threading.Event()
+    store, rank, ready, done = group.get_group_store(), group.rank(), Event(), threading.Event()
     pair = frozenset() if batched else frozenset(calls[0][0])
     name = ("split" if group.group_desc == "split" else group.group_name, *sorted(pair))
     mine, theirs = [], []
@@ -106,7 +112,7 @@ def _launch(group, calls, batched=False):
         ready.reached.wait()
         for key in mine:
             store.set(key, "")
-        while link_is_cut or not store.check(theirs):
+        while name[0] not in _aborted and (link_is_cut or not store.check(theirs)):
             time.sleep(0.005)
         done.set()
 
@@ -147,6 +153,10 @@ def _all_reduce(tensors, group, _op, _indices, async_op=True, _timeout=-1):
 
 def _broadcast(tensors, group, root, _tensor, async_op=True, _timeout=-1):
     return tensors, _call(group, tensors, f"broadcast {root}", async_op=async_op)
+
+
+def _barrier(tensor, group, _devices, async_op=True, _timeout=-1):
+    return _call(group, [tensor], "barrier", async_op=async_op)
 
 
 def _send(tensors, group, peer, _tag):
@@ -203,6 +213,15 @@ class _Result:
         return 0
 
 
+class _Communicator:
+    """`ProcessGroupNCCL`, for a group that is put together by hand."""
+
+    Options = types.SimpleNamespace
+
+    def __new__(cls, store, rank, size, _options):
+        return dist.ProcessGroupGloo(store, rank, size)
+
+
 def _run_backward(outputs, *args, **kwargs):
     over = _thread.allocate_lock()
     over.acquire()
@@ -221,6 +240,7 @@ def install():
         for name, kernel in {
             "allreduce_": _all_reduce,
             "broadcast_": _broadcast,
+            "barrier": _barrier,
             "send": _send,
             "recv_": _recv,
         }.items():
@@ -231,6 +251,9 @@ def install():
     dist.ProcessGroup.split_group = _split
     dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing = _start_batch, _end_batch
     dist.Work.wait, dist.Work.get_future_result = _wait, lambda work: _Result(work)
+    dist.Work.is_completed = lambda work: _done(work).is_set()
+    dist.ProcessGroup.abort = lambda group: _aborted.add(group.group_name)
+    dist.ProcessGroupNCCL = _Communicator
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = _run_backward
     torch.cuda.current_stream = lambda device=None: _current
     torch.cuda.is_current_stream_capturing = lambda: bool(_captures)

@@ -13,6 +13,7 @@ import psutil
 LIMIT = 120
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 SUPPORT = Path(__file__).parent
+API_JOB = SUPPORT / "api_job.py"
 KILL = ("--on-fault", "kill", "--kill-after", "1")
 
 
@@ -45,16 +46,18 @@ def until(condition, what):
 
 
 class Run:
-    """A watched job in progress. Leaving the `with` block kills whatever of it is left."""
+    """A job in progress, watched unless `watcher` is None. Leaving the `with` block kills whatever of it is left."""
 
     def __init__(self, scratch, command, *flags, env=None, watcher=RANKWATCH):
         self.scratch, self.folder = scratch, scratch / "run"
         self._token = uuid.uuid4().hex
         (scratch / "tmp").mkdir(exist_ok=True)
         env = environment(**{"TMPDIR": str(scratch / "tmp"), "TEST_RUN": self._token, **(env or {})})
+        self._is_wrapped = watcher is not None
+        wrapper = [*watcher, "run", "--dir", self.folder, *flags, "--"] if watcher else []
         with open(scratch / "out", "w") as out, open(scratch / "err", "w") as err:
             self.process = subprocess.Popen(
-                [*map(str, watcher), "run", "--dir", self.folder, *map(str, flags), "--", *map(str, command)],
+                list(map(str, [*wrapper, *command])),
                 cwd=scratch,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -78,6 +81,8 @@ class Run:
 
     def wait(self):
         self.status = self.process.wait(LIMIT)
+        if not self._is_wrapped:  # an attached watcher outlives the ranks by a moment
+            psutil.wait_procs(self.processes(), timeout=15)
         self.leftovers = self.processes()
         return self
 
@@ -98,6 +103,11 @@ class Run:
         return json.loads((self.folder / "verdict.json").read_text())
 
     @property
+    def told(self):
+        """What the ranks of api_job.py have told."""
+        return [json.loads(line[1:]) for line in self.out.splitlines() if line.startswith("@")]
+
+    @property
     def headlines(self):
         """The first line of each thing that rankwatch said."""
         return [line for line in self.err.splitlines() if line.startswith("rankwatch: ")]
@@ -116,6 +126,10 @@ class Run:
 def watch(scratch, command, *flags, **options):
     with Run(scratch, command, *flags, **options) as run:
         return run.wait()
+
+
+def unwatched(scratch, command, **options):
+    return watch(scratch, command, watcher=None, **options)
 
 
 def assert_fault(run, cause, culprits, *, proven=True):

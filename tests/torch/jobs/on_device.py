@@ -2,37 +2,15 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 import time
 
 import standin
 import torch
 import torch.distributed as dist
+from device import REAL, captured, compute, set_up, synchronize
 from scenario import play
 from torch.nn.parallel import DistributedDataParallel
-
-REAL = sys.argv[2] == "nccl"
-synchronize = torch.cuda.synchronize if REAL else standin.synchronize
-
-
-def compute(seconds):
-    if REAL:
-        torch.cuda._sleep(int(seconds * 1.5e9))
-    else:
-        standin.compute(seconds)
-
-
-@contextlib.contextmanager
-def captured():
-    graph = torch.cuda.CUDAGraph()
-    if REAL:
-        with torch.cuda.graph(graph):
-            yield graph
-    else:
-        graph.capture_begin()
-        yield graph
-        graph.capture_end()
 
 
 def connected(*groups):
@@ -220,14 +198,6 @@ def cut_link(rank):
 
 
 if __name__ == "__main__":
-    if REAL:
-        rank = int(os.environ["RANK"])
-        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
-            # NCCL refuses two ranks of one host on one GPU.
-            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        torch.set_default_device("cuda")
-    else:
-        standin.install()
+    set_up()
     eager = {"device_id": torch.ones(1).device} if REAL and sys.argv[1].startswith("split") else {}
     play(globals(), "nccl" if REAL else standin.NAME, **eager)

@@ -1,0 +1,113 @@
+"""The API's stream rules on NCCL and on its stand-in: api_on_device.py SCENARIO nccl|standin"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from device import REAL, captured, set_up, synchronize
+
+import rankwatch
+from rankwatch_torch import backend, streams
+
+
+def connected(group):
+    """NCCL blocks the host while it makes a communicator: one for collectives, and one for each pair."""
+    group.connect(torch.ones(1).device.type)
+    if group.size == 2:
+        (group.recv if group.rank else group.send)(torch.ones(1), 1 - group.rank)
+    synchronize()
+    return group
+
+
+def until(mark):
+    while not Path(mark).exists():
+        time.sleep(0.01)
+
+
+def is_busy():
+    return streams.Mark(torch.ones(1).device).passed() is None
+
+
+def stream_rules(world):
+    """Rank 1 makes each call only after rank 0 has shown that its host did not wait for it."""
+    for group in (connected(world), connected(world.subgroup([0, 1], "tp"))):
+        x, y = torch.ones(4), torch.ones(4)
+        if group.rank == 1:
+            for mark, call in (("sync", group.all_reduce), ("async", group.all_reduce)):
+                until(f"{group.name}-{mark}")
+                call(x)
+            until(f"{group.name}-batch")
+            group.batch([rankwatch.Recv(y, 0), rankwatch.Send(x, 0)])
+            time.sleep(0.5)
+            Path(f"{group.name}-barrier").touch()
+            group.barrier()
+            continue
+        assert group.all_reduce(x) is None and is_busy()
+        Path(f"{group.name}-sync").touch()
+        synchronize()
+
+        task = group.all_reduce(x, async_op=True)
+        synchronize()  # it is not on the current stream
+        with pytest.raises(rankwatch.CommTimeout):
+            task.wait(timeout=0.2)
+        task.wait()
+        assert is_busy() and not task.poll()
+        Path(f"{group.name}-async").touch()
+        task.wait(timeout=60)
+        assert task.poll() and (not REAL or x.tolist() == [4] * 4)
+
+        group.batch([rankwatch.Recv(y, 1), rankwatch.Send(x, 1)])
+        assert is_busy()
+        Path(f"{group.name}-batch").touch()
+        group.barrier()
+        assert Path(f"{group.name}-barrier").exists()
+    for _ in range(300):
+        world.all_reduce(x)
+    with captured() as graph:
+        world.all_reduce(x)
+    for _ in range(3):
+        graph.replay()
+    world.all_reduce(x)
+    synchronize()
+
+
+def timeout_frees_a_host_that_waits_for_the_device(world):
+    group = connected(world.subgroup([0, 1], "tp", timeout=60, abort_on_timeout=True))
+    if group.rank == 1:
+        return until("freed")
+    group.timeout = 1
+    group.all_reduce(torch.ones(4))
+    synchronize()
+    with pytest.raises(rankwatch.CommTimeout, match=r"all_reduce .* did not finish in 1 s\. The group is aborted"):
+        group.all_reduce(torch.ones(4))
+    with pytest.raises(rankwatch.GroupClosed):
+        group.all_reduce(torch.ones(4))
+    return Path("freed").touch()
+
+
+def late_peer_is_no_error_once_it_has_come(world):
+    connected(world).timeout = 1
+    time.sleep(2.5 * world.rank)
+    for _ in range(2):
+        world.all_reduce(torch.ones(4))
+        synchronize()
+
+
+def groups_in_another_order(world):
+    groups = [connected(world.subgroup(range(3), name)) for name in ("dp", "tp")]
+    for group in groups[::-1] if world.rank == 2 else groups:
+        group.all_reduce(torch.ones(4))  # !
+    synchronize()
+
+
+if __name__ == "__main__":
+    set_up()
+    if not REAL:
+        backend.transports = lambda: {"cpu": sys.modules["standin"].NAME}
+        streams.default_device = lambda: torch.device("cpu")
+    with rankwatch.init("torch") as world:
+        globals()[sys.argv[1]](world)
+    os.write(1, b"done\n")
