@@ -8,7 +8,8 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 PACKAGES = sorted(str(path.parent) for path in Path("packages").glob("*/pyproject.toml"))
-BENCHMARKS = ("latency", "idle", "overhead")
+PLUGINS = sorted(str(path.parent) for path in Path("plugins").glob("*/pyproject.toml"))
+BENCHMARKS = ("latency", "idle", "overhead", "groups", "calls")
 ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -38,5 +39,5 @@ def bench(session: nox.Session) -> None:
 def build(session: nox.Session) -> None:
     """Build each distribution into dist/."""
     session.install("build")
-    for package in PACKAGES:
+    for package in PACKAGES + PLUGINS:
         session.run("python", "-m", "build", "--outdir", "dist", package, silent=True)

@@ -1,4 +1,4 @@
-"""job.py FUNCTION ARGUMENT: the ranks of every benchmark. Lines that start with `@` are for the benchmark."""
+"""job.py FUNCTION ARGUMENT: the ranks of the watcher's benchmarks. Lines that start with `@` are for the benchmark."""
 
 import math
 import os
@@ -21,7 +21,7 @@ FAULTS: dict[str, Callable[[], object]] = {
 }
 
 
-def tell(name: str, value: float) -> None:
+def tell(name: str, value: object) -> None:
     os.write(1, f"@{name} {value}\n".encode())
 
 

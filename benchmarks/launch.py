@@ -1,4 +1,4 @@
-"""Starting job.py with or without rankwatch, and hearing what it says."""
+"""Starting a job with or without rankwatch, and hearing what it says."""
 
 import contextlib
 import os
@@ -34,12 +34,14 @@ class Job:
 
 
 @contextlib.contextmanager
-def launch(ranks: int, *arguments: str, watched: bool, group_timeout: float = 600) -> Iterator[Job]:
+def launch(
+    ranks: int, *arguments: str, watched: bool, group_timeout: float = 600, script: str = "job.py"
+) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as scratch:
         command = [
             *([sys.executable, "-m", "rankwatch", "run", "--"] if watched else []),
             *(sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
-            *("--nproc-per-node", str(ranks), str(Path(__file__).resolve().with_name("job.py")), *arguments),
+            *("--nproc-per-node", str(ranks), str(Path(__file__).resolve().with_name(script)), *arguments),
         ]
         env = {**os.environ, "TMPDIR": scratch, "GROUP_TIMEOUT": str(group_timeout)}
         with subprocess.Popen(

@@ -95,6 +95,12 @@ def skips(world):
         world.barrier()
 
 
+def resumes_from_another_step(world):
+    for step in range(3):
+        rankwatch.label(step=step + 500 * (world.rank == 2))
+        world.all_reduce(ones(world))
+
+
 def another_reduce_op(world):
     warm_up(world)
     world.all_reduce(ones(world), "max" if world.rank == 2 else "sum")  # !
@@ -132,13 +138,6 @@ def leaves_early(world):
         if (world.rank, step) == (2, 3):
             break
         world.all_reduce(ones(world))  # !
-
-
-def sleeps(world):
-    warm_up(world)
-    if world.rank == 1:
-        time.sleep(600)  # !
-    warm_up(world)
 
 
 def sleeps_before_a_group_connects(world):

@@ -57,7 +57,10 @@ def test_each_call_is_recorded_once_at_the_users_line(tmp_path):
     assert all(task.stack[-1].file == str(JOB) for task in tasks[2:-2])
 
 
-@pytest.mark.parametrize(("scenario", "done"), [("tensors_are_neither_copied_nor_kept", 2), ("peer_is_lost", 1)])
+@pytest.mark.parametrize(
+    ("scenario", "done"),
+    [("tensors_are_neither_copied_nor_kept", 2), ("peer_is_lost", 1), ("close_frees_a_thread_that_is_stuck", 2)],
+)
 def test_unwatched(tmp_path, scenario, done):
     run = unwatched(tmp_path, forked(2, JOB, scenario))
     assert (run.status, run.out.count("done")) == (0, done)

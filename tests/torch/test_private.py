@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -69,6 +70,23 @@ def test_time_estimator_uses_the_backends_methods():
 def test_members_and_backends_of_a_group(world):
     assert (private.members_of(world), private.backends_of(world)["cpu"]) == ([0], "gloo")
     assert private.members_of(object()) is None
+
+
+def test_group_made_by_hand_is_known_to_c10d_until_it_is_destroyed(world):
+    group = private.make_group(dist.HashStore(), "by-hand", "tp", [0], 0, {"cpu": "gloo"}, timedelta(seconds=9))
+    assert (dist.get_process_group_ranks(group), dist.get_backend(group), group.group_desc) == ([0], "gloo", "tp")
+    assert group in private.live_groups() and private.named_groups() == [world]
+    assert isinstance(private.backend_on_cpu(group), dist.ProcessGroupGloo)
+    assert torch.ops._c10d_functional.wait_tensor(
+        torch.ops._c10d_functional.all_reduce(torch.ones(1), "sum", "by-hand")
+    )
+    private.destroy_group(group)
+    assert group not in private.live_groups() and private.members_of(group) is None
+
+
+def test_default_store_is_the_worlds(world):
+    private.default_store().set("key", "value")
+    assert private.is_imported() and world.get_group_store().get("key") == b"value"
 
 
 def test_kernel_sees_calls_until_it_is_removed():

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -163,6 +164,19 @@ def exits_with_calls_that_never_end():
     else:
         with pytest.raises(rankwatch.CommError, match="failed"):  # not before rank 0 has got out
             pair.recv(torch.ones(1), 0, tag=1)
+
+
+def close_frees_a_thread_that_is_stuck():
+    world = rankwatch.init("torch")
+    pair = world.subgroup([0, 1])
+    pair.barrier()
+    if world.rank == 0:
+        with ThreadPoolExecutor() as pool:
+            stuck = pool.submit(pair.all_reduce, torch.ones(4))
+            time.sleep(0.3)
+            pair.close()
+            assert isinstance(stuck.exception(), rankwatch.CommAborted)
+    world.barrier()
 
 
 if __name__ == "__main__":

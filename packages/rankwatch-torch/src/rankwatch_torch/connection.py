@@ -31,7 +31,6 @@ _OPTIONS = {
     "all_to_all": "AllToAllOptions",
     "barrier": "BarrierOptions",
 }
-_ENDS_ONLY_IN_WAIT = ("send", "recv", "reduce_scatter")
 _UNUSED_TAG = 1 << 30
 
 
@@ -60,7 +59,9 @@ class TorchConnection(Connection):
         try:
             if self._on_nccl[request.device]:
                 return self._run_on_device(group, request)
-            if request.op not in _ENDS_ONLY_IN_WAIT:
+            if request.peer >= 0:
+                return Blind(_message(group, request), group, self._helpers)
+            if request.op != "reduce_scatter":
                 return OnHost(self._issue(group, request, False, NEVER), group)
             timeout = duration(request.timeout) if request.sync else NEVER
             return Blind(self._issue(group, request, False, timeout), group, self._helpers)
@@ -119,10 +120,8 @@ class TorchConnection(Connection):
 
     def _issue(self, group: Any, request: Request, on_nccl: bool, timeout: timedelta) -> Any:
         op, input, output = request.op, request.input, request.output
-        if op == "send":
-            return group.send([_real(input, request)], request.peer, request.tag)
-        if op == "recv":
-            return group.recv([_real(output, request)], request.peer, request.tag)
+        if request.peer >= 0:
+            return _message(group, request)
         options = _options(op, request.reduce_op, request.root, on_nccl and request.sync, timeout)
         if op == "all_reduce":
             return group.allreduce([_real(input, request)], options)
@@ -143,12 +142,18 @@ class TorchConnection(Connection):
         return (private.all_gather if op == "all_gather" else private.reduce_scatter)(group, output, input, options)
 
     def _parts(self, whole: torch.Tensor | None, request: Request) -> list[Sequence[torch.Tensor]]:
-        return [] if whole is None else [_flat(whole, request).tensor_split(self._size)]
+        return [] if whole is None else [_flat(whole, request).split_with_sizes([request.count] * self._size)]
 
 
 def _queued(work: Any, device: torch.device, sync: bool) -> Work:
     queued = Captured(work) if streams.capturing() else OnDevice(work, device)
     return queued.order() if sync else queued
+
+
+def _message(group: Any, request: Request) -> Any:
+    if request.op == "send":
+        return group.send([_real(request.input, request)], request.peer, request.tag)
+    return group.recv([_real(request.output, request)], request.peer, request.tag)
 
 
 def _real(tensor: torch.Tensor, request: Request) -> torch.Tensor:
@@ -159,7 +164,9 @@ def _flat(tensor: torch.Tensor, request: Request) -> torch.Tensor:
     """A view with one row for each element."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    return _real(tensor if tensor.ndim == 1 else tensor.view(-1), request)
+    if tensor.ndim != 1:
+        tensor = tensor.view(-1)
+    return torch.view_as_real(tensor) if request.dtype in COMPLEX else tensor
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -70,6 +71,7 @@ def alike(op: str, output: Described, input: Described) -> None:
             raise InvalidArgument(f"{op}: the output's {what} is {output[place]}, and the input's is {input[place]}")
 
 
+@functools.lru_cache(maxsize=1024)
 def stacked(op: str, name: str, whole: Shape, part: Shape, size: int) -> None:
     """`whole` must hold one part for each member: stacked, joined along the first dimension, or flat."""
     joined = (size * part[0], *part[1:]) if part else (size,)

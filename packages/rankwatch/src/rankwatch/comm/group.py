@@ -126,7 +126,7 @@ class Group:
     def connect(self, device: str | None = None) -> None:
         """Connect now and not at the first use. NCCL makes its communicator only if `device` is "cuda"."""
         if device is not None:
-            self._check(device, "all_reduce", "float32", "sum")
+            self._link.world.check_support(device, "all_reduce", "float32", "sum", False)
             self.all_reduce(self.backend.allocate(1, "float32", device))
         self._link.connect()
 
@@ -195,6 +195,8 @@ class Group:
         """Send each member its part of `input`. Splits count rows of the first dimension; without, parts are equal."""
         size, rank = self._size, self._link.rank
         outer, inner = self._describe(output), self._describe(input)
+        if output is input and size > 1:
+            raise InvalidArgument("all_to_all: the output is the input itself; it cannot run in place")
         request = Request("all_to_all", inner[0], inner[1], prod(inner[2]), input, output)
         if output_splits is input_splits is None and outer == inner and inner[2] and not inner[2][0] % size:
             return self._run(request, async_op)
@@ -226,7 +228,7 @@ class Group:
             if not isinstance(message, (Send, Recv)):
                 raise InvalidArgument(f"a batch holds rankwatch.Send and rankwatch.Recv, not {type(message).__name__}")
             request = self._message("send" if isinstance(message, Send) else "recv", *message)
-            self._check(request.device, "batch", request.dtype, "", request.tag > 0)
+            self._link.world.check_support(request.device, "batch", request.dtype, "", request.tag > 0)
             request.sync, request.timeout = not async_op, self._link.timeout
             requests.append(request)
         if len(devices := {request.device for request in requests}) > 1:
@@ -271,12 +273,10 @@ class Group:
             raise InvalidArgument(f'the reduce op is {op!r}; pass its name, such as "sum"')
         return op
 
-    def _check(self, device: str, op: str, dtype: str, reduce_op: str, tagged: bool = False) -> None:
-        if (device, op, dtype, reduce_op, tagged) not in self._supported:
-            self._link.world.check_support(device, op, dtype, reduce_op, tagged)
-
     def _run(self, request: Request, async_op: bool) -> Task | None:
         link = self._link
-        self._check(request.device, request.op, request.dtype, request.reduce_op, request.tag > 0)
+        kind = (request.device, request.op, request.dtype, request.reduce_op, request.tag > 0)
+        if kind not in self._supported:
+            link.world.check_support(*kind)
         request.sync, request.timeout = not async_op, link.timeout
         return link.run((request,))

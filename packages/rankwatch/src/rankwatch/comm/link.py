@@ -33,6 +33,7 @@ class Link:
         self.connection: Connection | None = None
         self.meeting: Meeting | None = None
         self.pending: dict[Task, None] = {}
+        self._blocking: set[Work] = set()
         self.ended = ""
         """How, once it was aborted or closed."""
         self.closed = False
@@ -72,24 +73,43 @@ class Link:
         if first.device in connection.lacks:
             return self.world.spare().run(requests, batch)
         tracer = self.world.tracer
-        parts: list[Part]
         if tracer.follows_tasks:
-            parts = tracer.issue(self, connection, requests, batch)
-        elif batch:
-            parts = [(work, None) for work in connection.run_batch(requests)]
+            return self._follow(requests, tracer.issue(self, connection, requests, batch))
+        if batch:
+            return self._follow(requests, [(work, None) for work in connection.run_batch(requests)])
+        work = connection.run(first)
+        if not first.sync or work.on_device:
+            return self._follow(requests, [(work, None)])
+        # The commonest call gets a Task only if it goes wrong: one would cost as much as all the rest of the API.
+        self._blocking.add(work)
+        try:
+            if not self.ended and work.complete(self.timeout) and not self.ended:
+                return None
+        except BaseException as error:
+            failure: BaseException | None = error
         else:
-            parts = [(connection.run(first), None)]
+            failure = None
+        finally:
+            self._blocking.discard(work)
+        raise self._enlist(requests, [(work, None)])._explain(failure)
+
+    def _enlist(self, requests: Sequence[Request], parts: list[Part]) -> Task:
         for request in requests:
             request.input = request.output = None  # a task that is kept must not keep them
-        task, work = Task(self, requests, parts), parts[0][0]
-        if work.captured:
-            return None if first.sync else task
+        task = Task(self, requests, parts)
         self.pending[task] = None
         if self.ended:  # by another thread, just now
             task._cancel(self.ended)
         for _, trace in parts:
             if trace:
                 trace.follow(task)
+        return task
+
+    def _follow(self, requests: Sequence[Request], parts: list[Part]) -> Task | None:
+        first, work = requests[0], parts[0][0]
+        if work.captured:
+            return None if first.sync else Task(self, requests, parts)
+        task = self._enlist(requests, parts)
         if first.sync and not work.on_device:
             task._block(self.timeout, False)
             return None
@@ -182,7 +202,7 @@ class Link:
                 self._drain()
         finally:
             owned = self.connection is not None and not self.connection.borrowed
-            if not was_aborted and (self.pending or (failed and exiting and owned)):
+            if not was_aborted and (self.pending or self._blocking or (failed and exiting and owned)):
                 self._abort()
             self._release(exiting)
 
@@ -192,10 +212,12 @@ class Link:
         self.closed, self.ended = True, "left behind by a fork"
 
     def _drain(self) -> None:
-        """Peers need this rank's unfinished calls; but not a receive, or a call that it has given up on."""
+        """Peers need the calls that this rank has left running; but not a receive, or one that it has given up on.
+
+        A blocking call is unfinished only if it was interrupted, or if another thread is stuck in it.
+        """
         for task in self.pending.copy():
-            optional = task._ran_out or task.op == "connect" or (task.op == "recv" and not task._ordered_at)
-            if optional:
+            if task._ran_out or (not task._ordered_at and (task._requests[0].sync or task.op == "recv")):
                 task._is_open()
             else:
                 task._block(self.timeout, False)

@@ -135,7 +135,7 @@ class Task:
             done = work.poll() if timeout is None else work.wait(timeout) if chosen else work.complete(timeout)
         except BaseException as error:
             ran_out = isinstance(error, CommTimeout) and timeout is not None
-            if ran_out or not isinstance(error, Exception) or raised_by_signal_handler(error):
+            if ran_out or _is_interruption(error):
                 if trace:
                     trace.waited()
                 raise  # the call itself runs on
@@ -150,6 +150,14 @@ class Task:
         elif trace:
             trace.waited()
         return done
+
+    def _explain(self, error: BaseException | None) -> BaseException:
+        """What to raise for a wait, made before this task was, that raised `error` or else ran out."""
+        if error is not None and not isinstance(error, CommTimeout):
+            if _is_interruption(error):
+                return error
+            self._fail(error)
+        return self._error or self._expire(self._link.timeout, chosen=False, broken=error is not None)
 
     def _order(self) -> None:
         with self._lock:
@@ -221,3 +229,7 @@ class Task:
         calls = [call.spelled for call in self.calls]
         what = calls[0] if len(calls) == 1 else f"batch of {', '.join(calls[:4])}{', ...' if calls[4:] else ''}"
         return f"{what} on {self._link}{spell_labels(self.labels)}"
+
+
+def _is_interruption(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or raised_by_signal_handler(error)

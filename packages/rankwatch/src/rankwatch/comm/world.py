@@ -104,8 +104,10 @@ class World:
         return self.declare(link, link.members, f"{_NAME}+", link.timeout, link.abort_on_timeout)._link
 
     def check_support(self, device: str, op: str, dtype: str, reduce_op: str, tagged: bool) -> None:
-        catalog.check(self.plugins, self.offer, device, op, dtype, reduce_op, tagged)
-        self.supported.add((device, op, dtype, reduce_op, tagged))
+        kind = (device, op, dtype, reduce_op, tagged)
+        if kind not in self.supported:
+            catalog.check(self.plugins, self.offer, *kind)
+            self.supported.add(kind)
 
     def check_alive(self) -> None:
         if not self.backend.is_alive():

@@ -14,6 +14,7 @@ from rankwatch.stack import Frame, Raised, Stack, is_ours, without_ours
 MOST_SITES = 10_000
 _MOST_FRAMES = 200
 _MOST_MESSAGE = 2000
+_API = "rankwatch.comm"
 
 
 def _stack(frames: Iterable[tuple[FrameType, int | None]]) -> Stack:
@@ -73,8 +74,9 @@ class Sites:
         return number
 
     def of(self, frame: FrameType | None) -> int:
-        """The number of another thread's site."""
-        stack = stack_of(frame)
+        """The number of another thread's site. What runs below the collectives API is a backend, and not the job."""
+        frames = [f for f, _ in traceback.walk_stack(frame)] if frame else []
+        stack = stack_of(next((f for f in reversed(frames) if f.f_globals.get("__package__") == _API), frame))
         if stack not in self._numbers and len(self._numbers) < MOST_SITES:
             self._numbers[stack] = self._notes.site(stack, None)
         return self._numbers.get(stack, 0)
