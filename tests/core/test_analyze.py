@@ -44,6 +44,12 @@ def test_stored_run_gives_the_verdict_it_was_stored_with(tmp_path, sample):
     assert done.returncode == (0 if then["cause"] == "none" else 3)
 
 
+def test_stored_labels_are_shown_again(tmp_path):
+    run = unpack(next(sample for sample in SAMPLES if sample.name == "format-2-mismatch.tar.xz"), tmp_path)
+    rows = json.loads(rankwatch("analyze", run, "--json").stdout)["calls"]
+    assert [row["labels"] for row in rows] == [{"step": 4, "phase": "exchange"}] * 2
+
+
 @pytest.mark.parametrize("inside", ["", "verdict.json", "report-1.txt", "attempts/1", "attempts/1/evidence.json"])
 def test_any_part_of_the_folder_shows_the_source_though_the_job_is_gone(run, inside):
     done = rankwatch("analyze", run / inside)

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import toys
-from watched import API_JOB, KILL, LIMIT, SUPPORT, assert_fault, assert_healthy, environment, unwatched, watch
+from watched import (
+    API_JOB,
+    KILL,
+    LIMIT,
+    SUPPORT,
+    assert_fault,
+    assert_healthy,
+    environment,
+    rankwatch,
+    unwatched,
+    watch,
+)
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -37,6 +48,18 @@ def conformance(folder):
     return subprocess.run([*command, test], env=env, capture_output=True, text=True, timeout=LIMIT, check=False)
 
 
+@pytest.mark.parametrize(
+    ("page", "file"),
+    [
+        ("write-a-backend", "backend/rankwatch_folder"),
+        ("write-a-backend", "backend/test_folder"),
+        ("write-a-rule", "rule/rankwatch_drift"),
+    ],
+)
+def test_docs_show_the_example_that_is_tested(page, file):
+    assert (EXAMPLES / f"{file}.py").read_text() in (EXAMPLES.parent / "docs" / f"{page}.md").read_text()
+
+
 def test_example_backend_passes_the_kit(installed):
     done = conformance(installed("backend"))
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout
@@ -49,6 +72,15 @@ def test_kit_fails_a_backend_that_sums_wrongly_and_for_nothing_else(installed, t
     done = conformance(source.parent)
     (failed,) = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert "[all_reduce]" in failed and "all_reduce sum int64[2, 3]: the tensor holds" in done.stdout
+
+
+def test_backends_command_shows_what_a_backend_claims(env):
+    env = environment(**env)
+    (entry,) = json.loads(rankwatch("backends", "folder", "--json", env=env).stdout)["backends"]
+    assert (entry["ops"], list(entry["reductions"])) == (["all_reduce", "broadcast", "barrier"], ["sum", "max"])
+    assert "Reduce ops  sum, max: int64, float32, float64" in rankwatch("backends", env=env).stdout
+    unknown = rankwatch("backends", "nccl", env=env)
+    assert unknown.returncode == 2 and "No backend is called nccl. Installed backends: folder" in unknown.stderr
 
 
 def test_example_rule_finds_ranks_at_different_steps(tmp_path, installed):

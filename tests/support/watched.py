@@ -141,6 +141,13 @@ def assert_fault(run, cause, culprits, *, proven=True):
     assert json.loads(rankwatch("analyze", run.folder, "--json").stdout) == verdict
 
 
+def assert_documented(backend):
+    """To mend it, paste `rankwatch backends --markdown` into the page."""
+    page = (SUPPORT.parents[1] / "docs" / "backends.md").read_text().splitlines()
+    table = rankwatch("backends", backend, "--markdown").stdout.splitlines()
+    assert table[2:] == [line for line in page if line.startswith(f"| {backend}")] and table[0] in page
+
+
 def assert_healthy(run):
     assert (run.status, run.verdict["cause"], run.leftovers) == (0, "none", [])
     assert run.headlines == [f"rankwatch: {run.verdict['summary']}"]

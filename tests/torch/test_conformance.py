@@ -2,6 +2,7 @@ from typing import ClassVar
 
 import pytest
 import torch
+from watched import assert_documented
 
 from rankwatch.testing import Conformance
 
@@ -22,3 +23,7 @@ class TestNccl(Conformance):
         *("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "{ranks}", "--no-python"),
         *("sh", "-c", 'NCCL_HOSTID=rank-$RANK exec "$@"', "sh"),
     )
+
+
+def test_support_table_in_the_docs_is_current():
+    assert_documented("torch")

@@ -22,32 +22,45 @@ _FAMILIES = {"integers": INTEGERS, "floats": FLOATS, "complex": COMPLEX}
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
-def backends(names: tuple[str, ...], as_json: bool) -> None:
+@click.option("--markdown", is_flag=True, help="Print it as a Markdown table.")
+def backends(names: tuple[str, ...], as_json: bool, markdown: bool) -> None:
     """Show what the installed backends, or the named ones, support."""
     offers = catalog.offers(Plugins(IN_RANKS, console.warn).load())
     if unknown := set(names) - {offer.name for offer in offers}:
         installed = ", ".join(offer.name for offer in offers) or "none"
         raise click.UsageError(f"No backend is called {', '.join(sorted(unknown))}. Installed backends: {installed}.")
     found = [(offer, support) for offer in offers if offer.name in names or not names for support in offer.support]
+    rows = [(catalog.title(offer, support), _cells(support)) for offer, support in found]
     if as_json:
         entries = [{"backend": offer.name, **vars(support)} for offer, support in found]
-        click.echo(json.dumps({"format": 1, "backends": entries}, indent=2, default=sorted))
-    elif not found:
-        click.echo("No backend is installed.")
-    for offer, support in () if as_json else found:
-        click.echo(printable(f"{catalog.title(offer, support)}, for tensors on {support.device}"))
-        for name, cell in _cells(support):
-            click.echo(printable(f"  {name:9}{cell}"))
+        lines = json.dumps({"format": 1, "backends": entries}, indent=2, default=sorted).splitlines()
+    elif not rows:
+        lines = ["No backend is installed."]
+    elif markdown:
+        table = [["Backend", *rows[0][1]], ["---"] * (1 + len(rows[0][1]))]
+        table += ([title, *map("<br>".join, cells.values())] for title, cells in rows)
+        lines = [f"| {' | '.join(row)} |" for row in table]
+    else:
+        lines = [line for title, cells in rows for line in (title, *_listed(cells))]
+    click.echo("\n".join(map(printable, lines)))
 
 
-def _cells(support: Support) -> list[tuple[str, str]]:
-    lacking = [op for op in OPS if op not in support.ops]
-    ops = ", ".join(op for op in OPS if op in support.ops) if lacking else "all"
+def _listed(cells: dict[str, list[str]]) -> list[str]:
+    return [f"  {'' if place else name:12}{item}" for name, cell in cells.items() for place, item in enumerate(cell)]
+
+
+def _cells(support: Support) -> dict[str, list[str]]:
+    ops = [op for op in OPS if op in support.ops]
     alike: dict[str, list[str]] = {}
     for name in REDUCE_OPS:
         alike.setdefault(_dtypes(support.reductions.get(name, ())), []).append(name)
-    reductions = [("reduces", f"{', '.join(names)}: {dtypes}") for dtypes, names in alike.items() if dtypes]
-    return [("ops", ops), ("dtypes", _dtypes(support.dtypes)), *reductions, ("tags", "yes" if support.tags else "no")]
+    return {
+        "Device": [support.device],
+        "Ops": ["all" if len(ops) == len(OPS) else ", ".join(ops)],
+        "Dtypes": [_dtypes(support.dtypes)],
+        "Reduce ops": [f"{', '.join(names)}: {dtypes}" for dtypes, names in alike.items() if dtypes],
+        "Tags": ["yes" if support.tags else "no"],
+    }
 
 
 def _dtypes(dtypes: Collection[str]) -> str:

@@ -61,13 +61,12 @@ def _verdict(snapshot: Snapshot, tasks: list[CommTask], pairs: list[tuple[CommTa
         provisional=not alone and len(tasks) <= len(sender.peers),
         waiting=tuple(sorted(task.rank for task in tasks if task.is_open and task.rank not in culprits)),
         heading=wording.heading(sender),
-        calls=(
-            CallRow((sender.rank,), f"sends {sender.dtype}[{sent}] to {receiver.rank}", wording.where(sender.stack)),
-            CallRow(
-                (receiver.rank,),
-                f"expects {receiver.dtype}[{expected}] from {sender.rank}",
-                wording.where(receiver.stack),
-            ),
+        calls=tuple(
+            CallRow((task.rank,), text, wording.where(task.stack), task.labels)
+            for task, text in (
+                (sender, f"sends {sender.dtype}[{sent}] to {receiver.rank}"),
+                (receiver, f"expects {receiver.dtype}[{expected}] from {sender.rank}"),
+            )
         ),
         details=(source.excerpt(snapshot.sources, f"Rank {mine.rank} ran", frame),) if frame else (),
         advice=advice if alone else f"{TIE} {advice}",
