@@ -32,6 +32,11 @@ def test_fault_is_proven(tmp_path, scenario, cause, culprits):
     assert_fault(watch(tmp_path, mpiexec(API_JOB, "mpi", scenario), *KILL), cause, culprits)
 
 
+def test_name_is_reused_for_other_members_and_a_conflict_is_corrected(tmp_path):
+    run = unwatched(tmp_path, mpiexec(API_JOB, "mpi", "reuses_a_name_for_other_members"))
+    assert run.status == 0 and sorted(told["conflict"] for told in run.told) == [0, 1, 2]
+
+
 def test_rank_that_keeps_a_group_from_connecting_is_named(tmp_path):
     run = watch(tmp_path, mpiexec(API_JOB, "mpi", "sleeps_before_a_group_connects"), "--stall-after", 2, *KILL)
     assert_fault(run, "stalled", [2], proven=False)

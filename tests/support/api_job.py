@@ -47,6 +47,24 @@ def healthy(world):
         world.close()  # the others just exit
 
 
+def reuses_a_name_for_other_members(world):
+    """Rank 2 comes while the first group is still open; then a true conflict is corrected."""
+    if world.rank < 2:
+        with world.subgroup([0, 1], "tp") as group:
+            group.barrier()
+            time.sleep(0.5 + 0.5 * world.rank)
+    with world.subgroup([0, 1, 2], "tp") as group:
+        group.barrier()
+    world.barrier()
+    with world.subgroup([0, 1] if world.rank == 0 else [0, 1, 2], "dp") as group:
+        try:
+            group.connect()
+        except rankwatch.GroupConflict:
+            tell(conflict=world.rank)
+        world.barrier()
+    world.subgroup([0, 1, 2], "dp").barrier()
+
+
 def polls_with_short_timeouts(world):
     warm_up(world)
     if world.rank == 1:

@@ -59,7 +59,13 @@ def test_each_call_is_recorded_once_at_the_users_line(tmp_path):
 
 @pytest.mark.parametrize(
     ("scenario", "done"),
-    [("tensors_are_neither_copied_nor_kept", 2), ("peer_is_lost", 1), ("close_frees_a_thread_that_is_stuck", 2)],
+    [
+        ("tensors_are_neither_copied_nor_kept", 2),
+        ("peer_is_lost", 1),
+        ("closing_spares_the_users_group", 2),
+        ("barrier_stays_on_gloo_beside_nccl", 2),
+        ("close_frees_a_thread_that_is_stuck", 2),
+    ],
 )
 def test_unwatched(tmp_path, scenario, done):
     run = unwatched(tmp_path, forked(2, JOB, scenario))
@@ -84,6 +90,11 @@ def test_timeout_carries_the_verdict(tmp_path):
     assert_fault(run, "stalled", [1], proven=False)
 
 
+def test_abort_over_a_late_rank_is_not_blamed_on_the_network(tmp_path):
+    run = watch(tmp_path, forked(2, JOB, "gives_up_on_a_late_rank_and_recovers"))
+    assert (run.status, run.verdict["cause"]) == (0, "none") and "network" not in run.err
+
+
 def test_attach_after_groups_were_made_still_finds_the_fault(tmp_path):
     with Run(tmp_path, forked(3, JOB, "attaches_late"), watcher=None) as run:
         assert_fault(run.wait(), "skipped", [1])
@@ -105,6 +116,7 @@ def world(monkeypatch):
     [
         (lambda: torch.ones(2).numpy(), rankwatch.InvalidArgument, "takes a torch.Tensor, not numpy.ndarray"),
         (lambda: torch.ones(2, 3).T, rankwatch.InvalidArgument, r"shape \(3, 2\) has strides \(1, 3\)"),
+        (lambda: torch.ones(2, dtype=torch.complex64).conj(), rankwatch.InvalidArgument, "call resolve_conj"),
         (lambda: torch.ones(2).to_sparse(), rankwatch.InvalidArgument, "is torch.sparse_coo"),
         (lambda: torch.ones(2, device="meta"), rankwatch.Unsupported, "tensors on meta, only on cpu, cuda"),
         (lambda: torch.ones(2, dtype=torch.int16), rankwatch.Unsupported, "torch/gloo does not support int16"),

@@ -1,5 +1,6 @@
 """The API beside torch.distributed: api.py SCENARIO"""
 
+import contextlib
 import gc
 import os
 import sys
@@ -39,7 +40,12 @@ def joins_the_users_world():
     # Its name hashes how many groups a rank has, which ours must not change.
     theirs = dist.new_group([0, 1, 2], use_local_synchronization=True)
     assert summed(lambda tensor: dist.all_reduce(tensor, group=theirs)) == 3
-    world.close()
+    assert len(dist.distributed_c10d._world.pg_config_info) == 2 + bool(world.rank)  # as the profiler reads it
+    with pytest.raises(KeyError), world:
+        world.all_reduce(torch.ones(4), async_op=True)
+        dist.barrier()
+        time.sleep(0.2)
+        raise KeyError
     assert summed(dist.all_reduce) == 3
     world = rankwatch.init("torch")
     world.barrier()
@@ -67,8 +73,40 @@ def user_initializes_later():
     dist.init_process_group("gloo")
     assert world.native is dist.group.WORLD and summed(world.all_reduce) == 3
     assert not pair.is_member or summed(pair.all_reduce) == 2
+    assert summed(world.subgroup([0, 1, 2], "with a rank that is new to the store").all_reduce) == 3
     dist.barrier()
     dist.destroy_process_group()
+
+
+def barrier_stays_on_gloo_beside_nccl():
+    world = rankwatch.init("torch")
+    group = world.subgroup([0, 1])
+    group.native._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+    group.barrier()
+
+
+def gives_up_on_a_late_rank_and_recovers():
+    world = rankwatch.init("torch")
+    with world.subgroup([0, 1], abort_on_timeout=True) as group:
+        group.barrier()
+        group.timeout = 1
+        time.sleep(2.5 * world.rank)
+        with pytest.raises(rankwatch.CommError):
+            group.all_reduce(torch.ones(4))
+    assert summed(world.all_reduce) == 2
+
+
+def closing_spares_the_users_group():
+    dist.init_process_group("gloo")
+    with rankwatch.init("torch") as world:
+        with torch.inference_mode():
+            world.reduce_scatter(torch.ones(1), torch.ones(2), async_op=True).wait(timeout=30)
+        with pytest.raises(rankwatch.InvalidArgument, match="shares the input's memory"):
+            world.all_to_all((whole := torch.ones(6))[:4], whole[2:])
+        time.sleep(world.rank)
+        with contextlib.suppress(rankwatch.CommTimeout):
+            world.all_reduce(torch.ones(4), async_op=True).wait(timeout=0.1)
+    assert summed(dist.all_reduce) == 2
 
 
 def every_op():

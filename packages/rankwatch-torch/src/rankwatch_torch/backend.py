@@ -104,7 +104,9 @@ class TorchBackend(Backend):
 
     def _open_store(self) -> Any:
         if dist.is_initialized():
-            return private.default_store().clone()
+            # Without c10d's prefixes, where other ranks may have reached it before there was a default group.
+            store, base = private.default_store(), rendezvous.base_of(private.default_store())
+            return (base if str(getattr(base, "port", "")) == os.environ.get("MASTER_PORT") else store).clone()
         if self._place.size == 1:
             return dist.HashStore()
         address, port, hosts = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), self._hosts_the_store()
@@ -134,10 +136,14 @@ class TorchBackend(Backend):
                 size = len(group.members)
                 dist.init_process_group(config, store=store, rank=group.rank, world_size=size, timeout=timeout)
                 self.is_alive()
-                return TorchConnection(dist.group.WORLD, devices, dist.destroy_process_group)
+                return TorchConnection(dist.group.WORLD, devices, self._destroy_world)
             name = f"rankwatch-{group.key}"
             native = private.make_group(store, name, group.name, group.members, group.rank, devices, timeout)
         return TorchConnection(native, devices, functools.partial(private.destroy_group, native))
+
+    def _destroy_world(self) -> None:
+        if self.is_alive():
+            dist.destroy_process_group()
 
     # Tensors
 
@@ -151,8 +157,15 @@ class TorchBackend(Backend):
         if tensor.layout is not torch.strided or not tensor.is_contiguous():
             how = f"has strides {tensor.stride()}" if tensor.layout is torch.strided else f"is {tensor.layout}"
             raise InvalidArgument(f"a tensor of shape {tuple(tensor.shape)} {how}; it must be dense and contiguous")
+        if tensor.is_conj() or tensor.is_neg():
+            raise InvalidArgument(
+                "a conjugated or negated view does not hold its values; call resolve_conj or resolve_neg"
+            )
         dtype = _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
         return "cpu" if tensor.is_cpu else tensor.device.type, dtype, tensor.shape
+
+    def overlap(self, one: Any, other: Any) -> bool:
+        return bool(-other.nbytes < other.data_ptr() - one.data_ptr() < one.nbytes and one.nbytes and other.nbytes)
 
     def allocate(self, count: int, dtype: str, device: str) -> torch.Tensor:
         return torch.zeros(count, dtype=_dtype(dtype), device=_device(device))

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwatch import CommError, GroupClosed
+from rankwatch import CommError, GroupClosed, InvalidArgument
 from rankwatch.backend import COMPLEX, Connection, Request, Work
 from rankwatch_torch import private, streams
-from rankwatch_torch.pending import NEVER, Blind, Captured, OnDevice, OnHost, Synchronized, duration
+from rankwatch_torch.pending import NEVER, Blind, Captured, OnDevice, OnHost, Synchronized, duration, nccl_errors
 from rankwatch_torch.plugin import rankwatch_is_comm_error
 
 _OPTIONS = {
@@ -73,13 +73,14 @@ class TorchConnection(Connection):
     def run_batch(self, requests: Sequence[Request]) -> Sequence[Work]:
         if not self._on_nccl[requests[0].device]:
             return super().run_batch(requests)
-        group, device = self.native, self._device_of(requests[0])
-        getattr(group, private.START_BATCH)(device)
-        try:
-            for request in requests:
-                self._issue(group, request, True, NEVER)
-        finally:
-            work = getattr(group, private.END_BATCH)(device)
+        group, device = self.native, self._one_device(requests)
+        with nccl_errors():
+            getattr(group, private.START_BATCH)(device)
+            try:
+                for request in requests:
+                    self._issue(group, request, True, NEVER)
+            finally:
+                work = getattr(group, private.END_BATCH)(device)
         return [_queued(work, device, requests[0].sync)]
 
     def stream(self, device: str) -> int:
@@ -95,7 +96,7 @@ class TorchConnection(Connection):
 
     def close(self) -> None:
         destroy, self._destroy = self._destroy, None
-        if destroy and self._group() in private.live_groups():
+        if destroy:
             destroy()
 
     def _break_gloo(self, gloo: Any) -> None:
@@ -107,11 +108,22 @@ class TorchConnection(Connection):
 
     def _device_of(self, request: Request) -> torch.device:
         tensor = request.output if request.input is None else request.input
-        self._device = streams.default_device() if tensor is None else tensor.device
+        if tensor is None:
+            self._device = self.native.bound_device_id or self._device or streams.default_device()
+        else:
+            self._device = tensor.device
         return self._device
 
+    def _one_device(self, requests: Sequence[Request]) -> torch.device:
+        device = self._device_of(requests[0])
+        for request in requests:
+            for tensor in (request.input, request.output):
+                if tensor is not None and tensor.device != device:
+                    raise InvalidArgument(f"{request.op}: its tensors are on {device} and {tensor.device}")
+        return device
+
     def _run_on_device(self, group: Any, request: Request) -> Work:
-        device = self._device_of(request)
+        device = self._one_device((request,))
         if request.op == "barrier":
             options = private.c10d.BarrierOptions()
             options.device, options.device_ids = device, [device.index or 0]
@@ -173,6 +185,8 @@ def _flat(tensor: torch.Tensor, request: Request) -> torch.Tensor:
 def _options(op: str, reduce_op: str, root: int, on_stream: bool, timeout: timedelta) -> Any:
     options = getattr(private.c10d, _OPTIONS[op])()
     options.asyncOp, options.timeout = not on_stream, timeout
+    if op == "barrier":
+        options.device = torch.device("cpu")  # or a group that has NCCL too would choose that
     if reduce_op:
         options.reduceOp = getattr(dist.ReduceOp, reduce_op.upper())
     if root >= 0:

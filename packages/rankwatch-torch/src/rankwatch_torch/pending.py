@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +31,14 @@ def duration(seconds: float) -> timedelta:
 
 
 _WHOLE_SLICE = duration(_SLICE)
+
+
+@contextlib.contextmanager
+def nccl_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.distributed.DistError as error:
+        raise CommError(f"the call failed: {error}") from error
 
 
 class OnHost(Work):
@@ -102,7 +112,8 @@ class Blind(Work):
 
     def _wait_for_ever(self) -> None:
         try:
-            self._work.wait(NEVER)
+            with torch.inference_mode():  # a reduce_scatter writes its output here, and that may be such a tensor
+                self._work.wait(NEVER)
         except RuntimeError as error:
             self._error = error.with_traceback(None)
 
@@ -117,15 +128,13 @@ class OnDevice(Work):
         self._device = device
 
     def poll(self) -> bool:
-        with streams.polling(self._device):
-            try:
-                return bool(self._work.is_completed() and self._work.wait())  # which raises if it failed
-            except torch.distributed.DistError as error:
-                raise CommError(f"the call failed: {error}") from error
+        with streams.polling(self._device), nccl_errors():
+            return bool(self._work.is_completed() and self._work.wait())  # which raises if it failed
 
     def order(self) -> Work:
         if self._work is not None:
-            self._work.wait()
+            with nccl_errors():
+                self._work.wait()
         return self if streams.capturing() else Ordered(streams.Mark(self._device))
 
 

@@ -59,6 +59,15 @@ def backend_on_cpu(group: Any) -> Any:
     return getattr(backend, "wrapped_pg", backend)
 
 
+class _Names(dict[Any, str]):
+    """The profiler and the execution trace look up the name of every group."""
+
+    def __missing__(self, group: Any) -> str:
+        if group not in live_groups():
+            raise KeyError(group)
+        return str(group.group_name)
+
+
 def make_group(
     store: Any,
     name: str,
@@ -86,6 +95,8 @@ def make_group(
     group._set_group_desc(title)
     # Everywhere but in pg_names. c10d hashes its length into the names of later groups, on members and others alike.
     world, config = c10d._world, ",".join(map(":".join, transports.items()))
+    if not isinstance(c10d._pg_names, _Names):
+        c10d._pg_names = _Names(c10d._pg_names)
     world.pg_map[group] = (config if len(transports) > 1 else transport, store)
     world.pg_backend_config[group] = config
     world.pg_group_ranks[group] = {member: place for place, member in enumerate(members)}
@@ -96,8 +107,10 @@ def make_group(
 
 
 def destroy_group(group: Any) -> None:
-    """Undo `make_group`."""
+    """Undo `make_group`. `destroy_process_group()` forgets such a group, and does not shut it down."""
     group.shutdown()
+    if group not in live_groups():
+        return
     world = c10d._world
     world.tags_to_pg.pop(world.pg_to_tag[group], None)
     for table in (world.pg_map, world.pg_backend_config, world.pg_group_ranks, world.pg_to_tag):

@@ -27,9 +27,14 @@ def of_arguments(arguments: Mapping[str, Any]) -> tuple[object, int, int]:
 
 
 def of_store(store: Any) -> object:
+    base = base_of(store)
+    return _at(str(getattr(base, "port", getattr(base, "path", os.getppid()))))
+
+
+def base_of(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return _at(str(getattr(store, "port", getattr(store, "path", os.getppid()))))
+    return store
 
 
 def _at(port_or_path: str) -> object:

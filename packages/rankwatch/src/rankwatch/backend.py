@@ -216,6 +216,10 @@ class Backend(ABC):
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
         """A tensor's type of device, dtype and shape. Raise InvalidArgument for anything that would need a copy."""
 
+    def overlap(self, one: Any, other: Any) -> bool:
+        """Whether two described tensors share memory."""
+        return one is other
+
     @abstractmethod
     def allocate(self, count: int, dtype: str, device: str) -> Any:
         """A flat tensor of zeros. Raise Unsupported if the framework has no such dtype."""

@@ -20,6 +20,9 @@ from rankwatch_mpi.connection import MpiConnection, MpiWork
 _NAMES = {numpy.dtype(name): name for name in DTYPES if name != "bfloat16"}
 _MOST_TAGS = 32767
 
+_unanswered: list[tuple[Any, Any]] = []
+"""The duplication that an `init` gave up on. A late rank pairs with that one, and not with a new one."""
+
 
 class MpiBackend(Backend):
     def place(self) -> Place:
@@ -44,8 +47,9 @@ class MpiBackend(Backend):
                 "MPI was initialized without MPI_THREAD_MULTIPLE, which is mpi4py's default and is needed"
             )
         # A communicator of its own, so that no receive of the job's can take a notice.
-        self._private, request = world.Idup()
+        self._private, request = _unanswered.pop() if _unanswered else world.Idup()
         if not MpiWork(mpi, request, threading.Event()).wait(timeout):
+            _unanswered.append((self._private, request))
             raise CommTimeout(
                 f"rank {rank}: not every rank has called rankwatch.init in {timeout:g} s; on MPI all must"
             )

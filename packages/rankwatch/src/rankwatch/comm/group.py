@@ -195,8 +195,8 @@ class Group:
         """Send each member its part of `input`. Splits count rows of the first dimension; without, parts are equal."""
         size, rank = self._size, self._link.rank
         outer, inner = self._describe(output), self._describe(input)
-        if output is input and size > 1:
-            raise InvalidArgument("all_to_all: the output is the input itself; it cannot run in place")
+        if size > 1 and self._link.world.backend.overlap(output, input):
+            raise InvalidArgument("all_to_all: the output shares the input's memory; it cannot run in place")
         request = Request("all_to_all", inner[0], inner[1], prod(inner[2]), input, output)
         if output_splits is input_splits is None and outer == inner and inner[2] and not inner[2][0] % size:
             return self._run(request, async_op)
@@ -223,6 +223,8 @@ class Group:
 
         group.batch([Send(x, peer=after), Recv(y, peer=before)])
         """
+        if not isinstance(messages, Iterable):
+            raise InvalidArgument(f"a batch is a list of rankwatch.Send and rankwatch.Recv, not {messages!r:.100}")
         requests = []
         for message in messages:
             if not isinstance(message, (Send, Recv)):

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from rankwatch.comm.world import World
 
 _MOST_UNPOLLED = 64
+_LONGEST_ABORT = 60.0
+
+_left_running: list[object] = []
+"""Unfinished calls on the user's own group, which closing must not break."""
 
 
 class Link:
@@ -43,6 +47,7 @@ class Link:
         self._connecting: Task | None = None
         self._reported: tuple[Task, BaseException] | None = None
         self._watchdog: Watchdog | None = None
+        self._aborting: threading.Event | None = None
 
     def __str__(self) -> str:
         return f"group {self.name} ({ranks(self.members)})"
@@ -130,6 +135,8 @@ class Link:
             if (task.op == "recv" and not task._ordered_at) or task._is_open():
                 self.pending.pop(task, None)
                 self.pending[task] = None
+            if not task._parts:  # another thread may have finished it just now
+                self.pending.pop(task, None)
 
     def report(self, task: Task, error: BaseException) -> None:
         """Have the next call raise what befell a task that nobody waits for."""
@@ -188,7 +195,11 @@ class Link:
             if self.ended:
                 return
             self.ended, self._ready = reason, None
-        self._abort()
+            self._aborting = threading.Event()
+        try:
+            self._abort()
+        finally:
+            self._aborting.set()
 
     def close(self, *, failed: bool = False, exiting: bool = False) -> None:
         """`failed`: an exception is on its way, so no peer is waited for."""
@@ -198,12 +209,13 @@ class Link:
             was_aborted = bool(self.ended)
             self.closed, self.ended, self._ready = True, self.ended or "closed", None
         try:
-            if not failed:
-                self._drain()
+            if self._aborting:  # perhaps on another thread, which needs the connection
+                self._aborting.wait(_LONGEST_ABORT)
+            self._drain(failed)
         finally:
             owned = self.connection is not None and not self.connection.borrowed
             if not was_aborted and (self.pending or self._blocking or (failed and exiting and owned)):
-                self._abort()
+                self._abort(spares_connection=not (owned or exiting or self._blocking))
             self._release(exiting)
 
     def disown(self) -> None:
@@ -211,25 +223,27 @@ class Link:
         self.lock, self._ready, self._reported = threading.RLock(), None, None
         self.closed, self.ended = True, "left behind by a fork"
 
-    def _drain(self) -> None:
+    def _drain(self, failed: bool) -> None:
         """Peers need the calls that this rank has left running; but not a receive, or one that it has given up on.
 
         A blocking call is unfinished only if it was interrupted, or if another thread is stuck in it.
         """
         for task in self.pending.copy():
-            if task._ran_out or (not task._ordered_at and (task._requests[0].sync or task.op == "recv")):
+            if failed or task._ran_out or (not task._ordered_at and (task._requests[0].sync or task.op == "recv")):
                 task._is_open()
             else:
                 task._block(self.timeout, False)
 
-    def _abort(self) -> None:
+    def _abort(self, *, spares_connection: bool = False) -> None:
         if self.meeting:
             self.meeting.cancelled.set()
         tasks = self.pending.copy()
         works = [list(task._parts) for task in tasks]  # alive until the backend has let go of their tensors
         for task in tasks:
             task._cancel(self.ended)
-        if self.connection:
+        if self.connection and spares_connection:
+            _left_running.extend(works)
+        elif self.connection:
             self.connection.abort()
         del works
 

@@ -23,9 +23,13 @@ from rankwatch.text import numbers
 
 _NONCE = 16
 _NO_DIGEST = bytes(16)
+_IN_CONFLICT = b"\xff" * 16
 _MEMBERS_AT = _NONCE + len(_NO_DIGEST)
 _LONGEST_PAUSE = 0.1
 _PAUSE_PER_MEMBER = 0.0005
+
+_reported: set[bytes] = set()
+"""The notices that this process has raised a conflict over. They may outlast a corrected declaration."""
 
 
 class Meeting:
@@ -40,17 +44,22 @@ class Meeting:
         self._members = members
         self._rank = rank
         self._peers = [member for member in members if member != rank]
+        self._readers = self._peers
         self._packed = _pack(members)
         self._posted = b""
+        self._rival: tuple[int, tuple[int, ...]] | None = None
+        """A member that has other members under this name, and may yet close that group and come."""
 
     def wait(self, timeout: float) -> bool:
         start, nonce = time.monotonic(), os.urandom(_NONCE)
         longest = max(_LONGEST_PAUSE, len(self._members) * _PAUSE_PER_MEMBER)
         try:
-            self._post(nonce + _NO_DIGEST + self._packed, self._peers)
+            self._post(nonce + _NO_DIGEST + self._packed)
             while not self._all_are_here(nonce):
                 waited = time.monotonic() - start
                 if waited >= timeout:
+                    if self._rival:
+                        raise self._conflict(*self._rival)
                     self.withdraw()
                     return False
                 if self.cancelled.wait(min(max(waited / 10, 0.001), longest, timeout - waited)):
@@ -64,33 +73,40 @@ class Meeting:
     def withdraw(self) -> None:
         """Keep a late member from connecting to one that has left, and free the name."""
         with contextlib.suppress(CommError):
-            self._post(b"", self._peers)
+            self._post(b"")
 
     def _all_are_here(self, nonce: bytes) -> bool:
         found = self._backend.notices(self._topic, self._peers) if self._peers else {}
         heard = {rank: notice for rank, notice in found.items() if notice}
-        self.absent = [peer for peer in self._peers if peer not in heard]
-        for rank, notice in heard.items():
+        self._rival = None
+        for rank, notice in list(heard.items()):
             if notice[_MEMBERS_AT:] != self._packed and (theirs := _unpack(notice[_MEMBERS_AT:])) != self._members:
-                raise self._conflict(rank, theirs)
+                state = notice[_NONCE:_MEMBERS_AT]
+                is_certain = state == _IN_CONFLICT or (state == _NO_DIGEST and self._rank in theirs)
+                if is_certain and notice[:_NONCE] not in _reported:
+                    _reported.update(other[:_NONCE] for other in found.values())
+                    raise self._conflict(rank, theirs)
+                self._rival = (rank, theirs)
+                del heard[rank]
+        self.absent = [peer for peer in self._peers if peer not in heard]
         if self.absent:
             return False
         nonces = (heard.get(member, nonce)[:_NONCE] for member in self._members)
         digest = hashlib.sha256(b"".join(nonces)).digest()[: len(_NO_DIGEST)]
-        self._post(nonce + digest + self._packed, self._peers)
+        self._post(nonce + digest + self._packed)
         self.key = digest.hex()
         self.absent = [rank for rank, notice in heard.items() if notice[_NONCE:_MEMBERS_AT] != digest]
         return not self.absent
 
     def _conflict(self, rank: int, theirs: tuple[int, ...]) -> GroupConflict:
-        if strangers := sorted(set(theirs) - set(self._members)):  # they wait for this rank too
-            self._backend.post(self._topic, self._posted, strangers)
+        self._readers = sorted({*theirs, *self._readers} - {self._rank})  # they wait for this rank too
+        self._post(self._posted[:_NONCE] + _IN_CONFLICT + self._packed)
         return conflict(self._name, f"rank {self._rank} declared", self._members, f"rank {rank}", theirs)
 
-    def _post(self, notice: bytes, readers: Sequence[int]) -> None:
-        if readers and notice != self._posted:
+    def _post(self, notice: bytes) -> None:
+        if self._readers and notice != self._posted:
             self._posted = notice
-            self._backend.post(self._topic, notice, readers)
+            self._backend.post(self._topic, notice, self._readers)
 
 
 def conflict(name: str, one: str, ours: Sequence[int], other: str, theirs: Sequence[int]) -> GroupConflict:

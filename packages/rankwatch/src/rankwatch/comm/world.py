@@ -78,6 +78,8 @@ class World:
     ) -> Group:
         if self.link.closed:
             raise GroupClosed(f"{self.link} was closed. Call rankwatch.init again.")
+        if parent.closed:
+            raise GroupClosed(f"{parent} was closed. Declare it again, or use the world's subgroup.")
         if name is None:
             name = _name_of(members)
         elif not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= _LONGEST_NAME:

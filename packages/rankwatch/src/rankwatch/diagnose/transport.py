@@ -22,7 +22,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         if task.peers and all(waits.issued(snapshot, task, peer) for peer in task.peers):
             states = [snapshot.ranks[rank] for rank in (task.rank, *task.peers)]
             calls = [(state, state.task_at(task.channel, task.seq)) for state in states]
-            if all(_did_its_part(snapshot, state, call, task) for state, call in calls):
+            if all(_did_its_part(snapshot, state, call, task) for state, call in calls) and not _came_too_late(calls):
                 return _verdict(snapshot, task, [call for _, call in calls if call])
     return None
 
@@ -36,6 +36,13 @@ def _last_failures(snapshot: Snapshot) -> list[CommTask]:
             if not task.timed and all(other.state is not State.FINISHED for other in later):
                 found.append(task)
     return sorted(found, key=lambda task: task.changed_at)
+
+
+def _came_too_late(calls: list[tuple[RankState, CommTask | None]]) -> bool:
+    """Whether one rank had given the call up before another of its host made it."""
+    made = [(state.host, call) for state, call in calls if call]
+    failed = [(host, call.changed_at) for host, call in made if call.state is State.FAILED]
+    return any(call.issued_at > at for host, call in made for there, at in failed if there == host)
 
 
 def _did_its_part(snapshot: Snapshot, state: RankState, call: CommTask | None, task: CommTask) -> bool:
