@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from rankwatch import CommError, GroupClosed, InvalidArgument
 from rankwatch.backend import COMPLEX, Connection, Request, Work
+from rankwatch.record.device import Captured
 from rankwatch_torch import private, streams
-from rankwatch_torch.pending import NEVER, Blind, Captured, OnDevice, OnHost, Synchronized, duration, nccl_errors
+from rankwatch_torch.pending import NEVER, Blind, OnDevice, OnHost, Synchronized, duration, nccl_errors
 from rankwatch_torch.plugin import rankwatch_is_comm_error
 
 _OPTIONS = {

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rankwatch import Call
-from rankwatch.record import After, GroupHandle, Patches, Recorder
+from rankwatch.record import After, GroupHandle, Patches, Recorder, by_name
 from rankwatch_torch import private, rendezvous
 from rankwatch_torch.private import c10d
 
@@ -43,11 +41,8 @@ class Groups:
             private.ABORT_GROUP: self._destroy,
         }
         for name, observe in observers.items():
-            signature = inspect.signature(getattr(c10d, name))
-            original, observer = getattr(c10d, name), functools.partial(_by_name, signature, observe)
-            wrapper = patches.wrap(c10d, name, self._recorder.around(observer))
-            if vars(package := sys.modules["torch.distributed"]).get(name) is original:  # torch was imported before
-                patches.replace(package, name, wrapper)
+            around = self._recorder.around(by_name(getattr(c10d, name), observe))
+            patches.wrap_everywhere(c10d, name, around, [sys.modules["torch.distributed"]])
 
     def lookup(self, group: Any) -> Known:
         if group not in self._known:
@@ -161,13 +156,3 @@ class Groups:
 
 def _is_counter(name: str) -> bool:
     return name.isdecimal() and len(name) <= _LONGEST_COUNTER
-
-
-def _by_name(
-    signature: inspect.Signature, observe: Callable[[Arguments], After | None], /, *args: object, **kwargs: object
-) -> After | None:
-    try:
-        arguments = signature.bind(*args, **kwargs).arguments
-    except TypeError:
-        return None  # the call itself is about to say so
-    return observe(arguments)

@@ -11,6 +11,7 @@ import torch
 
 from rankwatch import ANY
 from rankwatch.record import After, Patches, Record, Recorder
+from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_torch import calls, private, streams
 from rankwatch_torch.backward import Backward
 from rankwatch_torch.graphs import Captured, Graphs
@@ -19,8 +20,6 @@ from rankwatch_torch.private import c10d
 from rankwatch_torch.works import Flight, Works
 
 _HOST_BACKENDS = ("gloo", "mpi")
-_FOREIGN_STREAM = 1
-"""Stands for the streams of a device whose completions cannot be seen."""
 
 
 class Kernels:
@@ -75,7 +74,7 @@ class Kernels:
                 return None
             stream = streams.current(device)
         else:
-            stream = 0 if device.type == "cpu" or backend in _HOST_BACKENDS else _FOREIGN_STREAM
+            stream = 0 if device.type == "cpu" or backend in _HOST_BACKENDS else FOREIGN_STREAM
         record = self._recorder.begin(
             handle,
             backend,

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from rankwatch import CommError, CommTimeout, State
+from rankwatch import CommError, CommTimeout
 from rankwatch.backend import Work
 from rankwatch.record import start_chore
+from rankwatch.record.device import Ordered, relaxed_capture
 from rankwatch_torch import streams
 
 NEVER = timedelta(days=400)
@@ -128,13 +129,14 @@ class OnDevice(Work):
         self._device = device
 
     def poll(self) -> bool:
-        with streams.polling(self._device), nccl_errors():
+        with relaxed_capture(), torch.cuda.device(self._device), nccl_errors():
             return bool(self._work.is_completed() and self._work.wait())  # which raises if it failed
 
     def order(self) -> Work:
         if self._work is not None:
             with nccl_errors():
                 self._work.wait()
+        # NCCL's Work would keep its tensors alive, and an event does not.
         return self if streams.capturing() else Ordered(streams.Mark(self._device))
 
 
@@ -142,39 +144,3 @@ class Synchronized(OnDevice):
     """NCCL's barrier, which is for the host to wait for."""
 
     on_device = False
-
-
-class Ordered(Work):
-    """A call that a stream waits for. NCCL's Work would keep its tensors alive, and an event does not."""
-
-    on_device = True
-
-    def __init__(self, mark: streams.Mark) -> None:
-        self._mark = mark
-
-    def poll(self) -> bool:
-        state = self._mark.passed()
-        if state is State.UNOBSERVED:
-            raise RuntimeError("the device has faulted, so this call's result is lost")
-        return state is not None
-
-    def order(self) -> Work:
-        self._mark.hold_up_current_stream()
-        return self
-
-
-class Captured(Work):
-    """A call in a CUDA graph."""
-
-    on_device = captured = True
-
-    def __init__(self, work: Any) -> None:
-        self._work = work
-
-    def poll(self) -> bool:
-        return True
-
-    def order(self) -> Work:
-        if self._work is not None:
-            self._work.wait()
-        return self

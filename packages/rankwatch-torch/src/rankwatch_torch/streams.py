@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import functools
 import os
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from rankwatch import State
+from rankwatch.record import device as devices
 
-_RELAXED_CAPTURE = 2
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
@@ -40,7 +35,7 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-class Mark:
+class Mark(devices.Mark):
     """A point on a device's current stream."""
 
     def __init__(self, device: torch.device) -> None:
@@ -48,32 +43,9 @@ class Mark:
         self._event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._event.record(torch.cuda.current_stream(device))
 
-    def passed(self) -> State | None:
-        try:
-            with polling(self._device):
-                return State.FINISHED if self._event.query() else None
-        except RuntimeError:
-            return State.UNOBSERVED  # its own device has faulted. FAILED would pass it off as a peer's victim
+    def query(self) -> bool:
+        with torch.cuda.device(self._device):
+            return bool(self._event.query())
 
     def hold_up_current_stream(self) -> None:
         torch.cuda.current_stream(self._device).wait_event(self._event)
-
-
-@contextlib.contextmanager
-def polling(device: torch.device) -> Iterator[None]:
-    """For a query from any thread, which must neither open a context on device 0 nor break another thread's capture."""
-    exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED_CAPTURE)
-    exchange(ctypes.byref(mode))
-    try:
-        with torch.cuda.device(device):
-            yield
-    finally:
-        exchange(ctypes.byref(mode))
-
-
-@functools.cache
-def _capture_mode_exchange() -> Callable[[object], object]:
-    try:
-        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD).cuThreadExchangeStreamCaptureMode
-    except (OSError, AttributeError):
-        return lambda _mode: None

@@ -38,6 +38,8 @@ class Support:
     """The dtypes of each reduce op."""
     tags: bool = False
     """Whether messages may carry a tag other than 0."""
+    composed: Collection[str] = ()
+    """The ops and reduce ops that the transport lacks, and that are made of others with the same result."""
 
     def lack(self, op: str, dtype: str = "", reduce_op: str = "", tagged: bool = False) -> str:
         """The part of a call that is not supported, in words; empty if all is."""
@@ -162,6 +164,10 @@ class Connection(ABC):
     def run_batch(self, requests: Sequence[Request]) -> Sequence[Work]:
         """Start sends and receives so that none waits for another. Return a Work for each, or one for all."""
         return [self.run(request) for request in requests]
+
+    def channel(self, request: Request, batched: bool) -> str:
+        """A name for what a call runs on, if the backend's adapter does not see it. The core records it by that."""
+        return ""
 
     def stream(self, device: str) -> int:
         """A number for the device's current stream; 0 where calls run on the host."""

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-FOLDERS = {"torch": "packages/rankwatch-torch", "mpi": "plugins/rankwatch-mpi"}
+FOLDERS = {"torch": "packages/rankwatch-torch", "paddle": "packages/rankwatch-paddle", "mpi": "plugins/rankwatch-mpi"}
 _CORE = "packages/rankwatch"
 
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 import os
 
 _MPI = (("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
-_ANY = (("RANK", "WORLD_SIZE"), *_MPI)
+# The second pair may be a scheduler's word on the node, and so may the last; the first is always a launcher's.
+_ANY = (
+    ("PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE"),
+    ("RANK", "WORLD_SIZE"),
+    *_MPI,
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+)
 
 
 def number(variable: str) -> int | None:

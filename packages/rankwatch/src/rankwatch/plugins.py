@@ -16,6 +16,9 @@ from rankwatch import hookspecs
 IN_RANKS = "rankwatch"
 TOOLS = "rankwatch.tools"
 
+_RELIED_ON = ("rankwatch_backend", "rankwatch_create_group")
+"""The job calls for these, so they outlast a failure of their plugin's observing."""
+
 
 @dataclass(frozen=True)
 class PluginInfo:
@@ -62,14 +65,14 @@ class Plugins:
         self._add(PluginInfo(name, self._group), lambda: plugin)
 
     def implements(self, hook: str) -> bool:
-        return bool(getattr(self._pluggy.hook, hook).get_hookimpls())
+        return bool(self._active(hook))
 
     def call(
         self, hook: str, *, expect: type = object, on_error: Callable[[], None] | None = None, **arguments: object
     ) -> list[Any]:
         """Return the results that are not None, in pluggy's order."""
         results = []
-        for impl in reversed(getattr(self._pluggy.hook, hook).get_hookimpls()):
+        for impl in self._active(hook):
             try:
                 result = _result(impl, expect, arguments)
             except (Exception, SystemExit) as error:
@@ -85,10 +88,12 @@ class Plugins:
 
     def first(self, hook: str, *, expect: type, **arguments: object) -> Any:
         """The first result that is not None. An error propagates: a fallback on one rank would hang the others."""
-        results = (
-            _result(impl, expect, arguments) for impl in reversed(getattr(self._pluggy.hook, hook).get_hookimpls())
-        )
+        results = (_result(impl, expect, arguments) for impl in self._active(hook))
         return next((result for result in results if result is not None), None)
+
+    def _active(self, hook: str) -> list[pluggy.HookImpl]:
+        impls = reversed(getattr(self._pluggy.hook, hook).get_hookimpls())
+        return [impl for impl in impls if hook in _RELIED_ON or not self.found[impl.plugin_name].error]
 
     def _add(self, info: PluginInfo, load: Callable[[], object]) -> None:
         self.found[info.name] = info
@@ -104,11 +109,11 @@ class Plugins:
                 raise ValueError("hook wrappers are not supported, as their failure could not be contained")
             self.found[info.name] = replace(info, hooks=tuple(sorted(hook.name for hook in hooks)))
         except (Exception, SystemExit) as error:
+            self._pluggy.set_blocked(info.name)
             self._switch_off(info.name, "failed to load", error)
 
     def _switch_off(self, name: str, what: str, error: BaseException) -> None:
         if self.found[name].error:
             return
         self.found[name] = replace(self.found[name], error=f"{what}: {type(error).__name__}: {error}")
-        self._pluggy.set_blocked(name)
         self._warn(f"plugin {name} is switched off; it {self.found[name].error}")

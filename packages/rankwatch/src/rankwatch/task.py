@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rankwatch import ops
+from rankwatch.frameworks import SPELLINGS
 from rankwatch.stack import Raised, Stack
 from rankwatch.text import numbers
 
@@ -21,8 +22,6 @@ ANY = -1
 
 API = "rankwatch"
 """The `backend` of the tasks with which the collectives API starts a world and closes a group."""
-_IN_TORCH = {"init": "init_process_group", "destroy": "destroy_process_group"}
-_IN_THE_API = {"init": "rankwatch.init", "destroy": "close"}
 
 
 class State(enum.Enum):
@@ -152,8 +151,7 @@ class CommTask:
     @property
     def op_name(self) -> str:
         """As the user wrote it."""
-        names = _IN_THE_API if self.backend == API else _IN_TORCH
-        return names.get(self.op, self.op)
+        return SPELLINGS.get(self.backend, SPELLINGS[""]).get(self.op, self.op)
 
     @property
     def spelled(self) -> str:

@@ -51,12 +51,13 @@ def _listed(cells: dict[str, list[str]]) -> list[str]:
 
 def _cells(support: Support) -> dict[str, list[str]]:
     ops = [op for op in OPS if op in support.ops]
+    composed = [f"composed: {', '.join(support.composed)}"] if support.composed else []
     alike: dict[str, list[str]] = {}
     for name in REDUCE_OPS:
         alike.setdefault(_dtypes(support.reductions.get(name, ())), []).append(name)
     return {
         "Device": [support.device],
-        "Ops": ["all" if len(ops) == len(OPS) else ", ".join(ops)],
+        "Ops": ["all" if len(ops) == len(OPS) else ", ".join(ops), *composed],
         "Dtypes": [_dtypes(support.dtypes)],
         "Reduce ops": [f"{', '.join(names)}: {dtypes}" for dtypes, names in alike.items() if dtypes],
         "Tags": ["yes" if support.tags else "no"],

@@ -83,7 +83,7 @@ class RecordingTracer(Tracer):
     def issue(self, link: Link, connection: Connection, requests: Sequence[Request], batch: bool) -> list[Part]:
         recorder = self._recorder
         with recorder.claim() as records:
-            if not self._instrumented:
+            if not self._instrumented or connection.channel(requests[0], batch):
                 self._begin_all(link, connection, requests, batch)
             try:
                 works = tracing.start(connection, requests, batch)
@@ -117,7 +117,8 @@ class RecordingTracer(Tracer):
         if handle := self._handle(link):
             for request in requests:
                 call, stream = tracing.as_call(link, request), connection.stream(request.device)
-                self._recorder.begin(handle, tracing.transport(link, request), call, stream=stream, batched=batch)
+                channel = connection.channel(request, batch) or tracing.transport(link, request)
+                self._recorder.begin(handle, channel, call, stream=stream, batched=batch)
 
     @contextlib.contextmanager
     def _as_a_task(self, link: Link, call: Call, numbered: bool = True) -> Iterator[None]:

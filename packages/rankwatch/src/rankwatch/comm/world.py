@@ -67,6 +67,9 @@ class World:
         self.tracer = RecordingTracer(self, attach.recorder) if attach.recorder else Tracer(self)
         with self.tracer.starting():
             self.backend.start(timeout)
+        # Last, so that it runs before the teardown of a framework that has just been imported.
+        atexit.unregister(_close_at_exit)
+        atexit.register(_close_at_exit)
 
     @property
     def links(self) -> list[Link]:
@@ -175,5 +178,4 @@ def _disown() -> None:
 
 
 attach.when_attached.append(_start_recording)
-atexit.register(_close_at_exit)
 os.register_at_fork(after_in_child=_disown)

@@ -17,7 +17,7 @@ from rankwatch.verdict import Verdict
 
 RANKWATCH_API = 1
 
-_MESSAGES = "Let one side send first, or post both calls together as a batch (in torch, batch_isend_irecv)."
+_MESSAGES = "Let one side send first, or post both calls together as a batch (batch_isend_irecv)."
 _MIXED = "Each send needs its recv before either rank goes on to a collective."
 _GROUPS = "Ranks that share several groups must use them in the same order."
 _TAGS = "A send and its recv must carry the same tag."

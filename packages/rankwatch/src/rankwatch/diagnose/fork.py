@@ -14,7 +14,7 @@ from rankwatch.verdict import Detail, Site
 Kind = Literal["added", "skipped", "overran", "branched", "differs"]
 
 TOGETHER = "Decide this condition on all ranks together, or move the call out of it."
-_SAME_STEPS = "Give every rank the same number of steps, or agree on when to stop (for DDP, see Join)."
+_SAME_STEPS = "Give every rank the same number of steps, or agree on when to stop (for PyTorch's DDP, see Join)."
 _IN_ORDER = "Every member of a group must make the same calls on it, in the same order."
 _SHARE_ERRORS = "A rank that catches an exception must still make the others' calls, or tell them to stop."
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from rankwatch.diagnose import source, waits, wording
+from rankwatch.frameworks import LOADER, LOADER_FETCH, LOADER_WORKER, UNSEEN_TRAFFIC
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot, ThreadStack
 from rankwatch.stack import Stack, innermost
@@ -14,18 +15,11 @@ from rankwatch.verdict import CallRow, Detail, Verdict
 
 RANKWATCH_API = 1
 
-_UNSEEN_TRAFFIC = re.compile(
-    r"/torch/distributed/(distributed_c10d|rendezvous)\.py$|/torch/distributed/(_symmetric_memory|rpc|elastic/utils)/"
-    r"|pynccl|/(deep_ep|nvshmem|mpi4py)/"
-)
 _UNSEEN_CALL = re.compile(
     r"store\w*(\(\))?\.(wait|get|multi_get|queue_pop)\("
     r"|(comm|\.native)\w*\.(barrier|bcast|(all)?(reduce|gather)|scatter|alltoall|send|recv|probe)\w*\(",
     re.IGNORECASE,
 )
-_LOADER = "/utils/data/dataloader.py"
-_WORKER = "/utils/data/_utils/worker.py"
-_FETCH = "/utils/data/_utils/fetch.py"
 _ADVICE = "If this step is meant to take so long, raise --stall-after. Otherwise fix what it waits for."
 
 
@@ -62,20 +56,21 @@ def _communicates(snapshot: Snapshot, state: RankState) -> bool:
     stack = _main_stack(state)
     if state.stopped or not stack:
         return False
-    in_library = any(_UNSEEN_TRAFFIC.search(frame.file) for frame in stack[-3:])
+    in_library = any(UNSEEN_TRAFFIC.search(frame.file) for frame in stack[-3:])
     return in_library or _UNSEEN_CALL.search(source.line_at(snapshot.sources, stack[-1])) is not None
 
 
 def _worker(state: RankState) -> ThreadStack | None:
     """The DataLoader worker that is in the middle of a sample, if the rank waits for a batch."""
-    if not any(frame.file.endswith(_LOADER) for frame in _main_stack(state)):
+    if not any(LOADER.search(frame.file) for frame in _main_stack(state)):
         return None
-    children = [thread for thread in state.stacks if thread.pid != state.pid and thread.main]
-    for marker in (_FETCH, _WORKER):
+    # A worker is a child process, or else a thread.
+    children = [thread for thread in state.stacks if thread.main == (thread.pid != state.pid)]
+    for marker in (LOADER_FETCH, LOADER_WORKER):
         for thread in children:
-            depth = max((n for n, frame in enumerate(thread.stack) if frame.file.endswith(marker)), default=None)
+            depth = max((n for n, frame in enumerate(thread.stack) if marker.search(frame.file)), default=None)
             # A forked worker's stack begins with its parent's.
-            if depth is not None and (marker == _FETCH or any(frame.is_user for frame in thread.stack[depth:])):
+            if depth is not None and (marker is LOADER_FETCH or any(frame.is_user for frame in thread.stack[depth:])):
                 return ThreadStack(thread.pid, thread.stack[depth:])
     return None
 

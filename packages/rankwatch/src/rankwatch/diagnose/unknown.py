@@ -15,7 +15,7 @@ RANKWATCH_API = 1
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not snapshot.ranks:
-        advice = "A rank is a process that calls rankwatch.init, or init_process_group with the adapter installed."
+        advice = "A rank is a process that calls rankwatch.init, or joins a world of an adapted framework."
         return Verdict("unknown", "no rank was seen", advice=advice)
     overdue = waits.overdue(snapshot)
     for task in overdue:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from typing import Literal
 
-from rankwatch import launch
+from rankwatch import frameworks, launch
 from rankwatch.errors import InvalidArgument
 from rankwatch.journal import spool
 from rankwatch.record import attach as attaching
@@ -64,9 +64,9 @@ def attach(
 
 def _pointer() -> str:
     """The file by which the ranks of one job find their host's spool."""
-    job = [os.environ.get(name) for name in ("MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+    job = [os.environ.get(name) for name in frameworks.LAUNCH_VARIABLES]
     spawned = "--multiprocessing-fork" in sys.orig_argv or _is_forked()
-    key = job if job[0] else launch.launcher() if launch.launched_as() or spawned else os.getcwd()
+    key = job if any(job) else launch.launcher() if launch.launched_as() or spawned else os.getcwd()
     return os.path.join(tempfile.gettempdir(), f"rankwatch-{os.getuid()}-{digest(key, spool.place())}")
 
 

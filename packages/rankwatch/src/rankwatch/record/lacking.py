@@ -7,7 +7,7 @@ import os
 import sys
 import zlib
 
-FRAMEWORKS = ("torch",)
+FRAMEWORKS = ("torch", "paddle")
 
 
 class _Lookout:

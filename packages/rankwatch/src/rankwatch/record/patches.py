@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
@@ -40,6 +43,13 @@ class Patches:
         self.replace(owner, name, wrapper)
         return wrapper
 
+    def wrap_everywhere(self, owner: Any, name: str, make: Callable[[Any], Any], modules: Iterable[object]) -> None:
+        """`wrap` a module's function, also in those of these modules that have imported it already."""
+        original, wrapper = getattr(owner, name), self.wrap(owner, name, make)
+        for module in modules:
+            if getattr(module, "__dict__", {}).get(name) is original:
+                self.replace(module, name, wrapper)
+
     def replace(self, owner: Any, name: str, value: object) -> None:
         self._originals.append((owner, name, vars(owner)[name]))
         setattr(owner, name, value)
@@ -50,3 +60,17 @@ class Patches:
     def undo(self) -> None:
         while self._originals:
             setattr(*self._originals.pop())
+
+
+def by_name(function: Callable[..., object], observe: Callable[[Mapping[str, Any]], T]) -> Callable[..., T | None]:
+    """An observer of `function` that gets the arguments of each call by their names."""
+    signature = inspect.signature(function)
+
+    def observer(*args: object, **kwargs: object) -> T | None:
+        try:
+            arguments = signature.bind(*args, **kwargs).arguments
+        except TypeError:
+            return None  # the call itself is about to say so
+        return observe(arguments)
+
+    return observer

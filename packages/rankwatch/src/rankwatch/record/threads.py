@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Collection
 from types import FrameType
 
+from rankwatch import frameworks
 from rankwatch.record.sites import stack_of
 
 _COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
@@ -18,8 +19,7 @@ _CHORES = re.compile(
     r"/(tqdm|rich|tensorboard|tensorboardX|wandb|mlflow|sentry_sdk|huggingface_hub|logging)/"
     r"|/multiprocessing/(queues|resource_sharer)\.py$"
     r"|/concurrent/futures/process\.py$"
-    r"|/utils/data/_utils/pin_memory\.py$"
-    r"|/_inductor/compile_worker/"
+    f"|{frameworks.CHORES.pattern}"
 )
 
 

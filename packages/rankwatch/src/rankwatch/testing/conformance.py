@@ -30,7 +30,7 @@ class Conformance:
     device: ClassVar[str] = "cpu"
     ranks: ClassVar[int] = 3
     launcher: ClassVar[Sequence[str]] = ()
-    """Without one, each rank is started with torchrun's variables."""
+    """Without one, each rank is started with torchrun's and Paddle's variables."""
     environment: ClassVar[Mapping[str, str]] = {}
     timeout: ClassVar[float] = 600.0
     """For the whole job."""

@@ -30,14 +30,14 @@ def run_ranks(
     environment: Mapping[str, str] | None = None,
     timeout: float = 300.0,
 ) -> Finished:
-    """Run `python ARGUMENTS` with torchrun's variables, or under a launcher, in whose words `{ranks}` is replaced.
+    """Run `python ARGUMENTS` with torchrun's and Paddle's variables, or under a launcher, in whose words `{ranks}` is replaced.
 
     run_ranks(3, ["job.py"], launcher=["mpiexec", "-n", "{ranks}"])
     """
     command = [*(word.replace("{ranks}", str(ranks)) for word in launcher), sys.executable, *arguments]
     shared = {"OMP_NUM_THREADS": "1", **os.environ, **(environment or {})}
-    world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-    places = [{}] if launcher else [{**world, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    port = _free_port()
+    places = [{}] if launcher else [variables(rank, ranks, port) for rank in range(ranks)]
     with tempfile.TemporaryFile("a+", errors="replace") as output, contextlib.ExitStack() as cleanup:
         processes = []
         for place in places:
@@ -51,6 +51,18 @@ def run_ranks(
             time.sleep(0.02)
         output.seek(0)
         return Finished(tuple(statuses), output.read())
+
+
+def variables(rank: int, size: int, port: int) -> dict[str, str]:
+    """What torchrun and Paddle's launcher tell a rank."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "PADDLE_TRAINER_ID"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "PADDLE_TRAINERS_NUM"), str(size)),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "PADDLE_MASTER": f"127.0.0.1:{port}",
+        "PADDLE_CURRENT_ENDPOINT": f"127.0.0.1:{rank + 1}",  # it tells ranks apart, and nothing listens there
+    }
 
 
 def _free_port() -> int:

@@ -1,0 +1,1 @@
+"""The Paddle adapter of rankwatch."""

@@ -1,0 +1,1 @@
+"""The backend of `rankwatch.init("paddle")`."""

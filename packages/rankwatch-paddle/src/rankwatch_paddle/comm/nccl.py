@@ -1,0 +1,109 @@
+"""Each op on Paddle's NCCL. A synchronous call goes on the current stream, an asynchronous one on NCCL's own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from rankwatch import CommError
+from rankwatch.backend import Request, Work
+from rankwatch.record.device import Captured, Ordered
+from rankwatch_paddle import private, streams
+from rankwatch_paddle.plugin import rankwatch_is_comm_error
+
+Message = tuple[str, Any, int]
+"""`send` or `recv`, a tensor and a peer."""
+
+
+class Queued(Ordered):
+    """Paddle keeps no output from being reused while NCCL's stream has yet to write it."""
+
+    def __init__(self, task: Any, tensors: object) -> None:
+        super().__init__(streams.TaskEnd(task))
+        self._tensors = tensors
+
+
+class Nccl:
+    def __init__(self, process_group: Any, rank: int, size: int) -> None:
+        self._process_group = process_group
+        self._rank, self._size = rank, size
+        self._is_connected = False
+
+    def run(self, requests: Sequence[Request], batch: bool) -> Work:
+        first = requests[0]
+        try:
+            if batch:
+                task = self._batch([_message(request) for request in requests if request.count], first.sync)
+            else:
+                task = self._issue(first)
+        except (OSError, ValueError) as error:
+            if rankwatch_is_comm_error(error):
+                raise CommError(f"{first.op} failed: {error}") from error
+            raise
+        task = None if first.sync else task
+        if streams.capturing():
+            return Captured(task)
+        if task is None:
+            return Ordered(streams.Mark())
+        return Queued(task, [(request.input, request.output) for request in requests])
+
+    def _issue(self, request: Request) -> Any:
+        op, input, output, root, sync = request.op, request.input, request.output, request.root, request.sync
+        if request.peer < 0 and not self._is_connected:  # all members, also one that has nothing to send
+            self._process_group.eager_connect()
+            self._is_connected = True
+        if op in ("gather", "scatter", "all_to_all"):
+            return self._batch(self._as_messages(request), sync)
+        if not request.count:
+            return None
+        if request.peer >= 0:
+            return self._call(sync, *_message(request))
+        if op == "broadcast":
+            return self._call(sync, "broadcast", input, root)
+        if op == "all_gather":
+            return self._call(sync, "all_gather_into_tensor", output, input)
+        how = getattr(private.core.ReduceOp, request.reduce_op.upper())
+        if op == "reduce_scatter":
+            return self._call(sync, "reduce_scatter_tensor", output, input, how)
+        return self._call(sync, op, input, *[root] * (op == "reduce"), how)
+
+    def _as_messages(self, request: Request) -> list[Message]:
+        """As NCCL itself runs them. Paddle's own methods copy, or need a whole buffer on every rank."""
+        if request.op == "all_to_all":
+            even = (request.count // self._size,) * self._size
+            send, recv = request.send_splits or even, request.recv_splits or even
+        else:
+            with_root = tuple(request.count * (peer == request.root) for peer in range(self._size))
+            with_all = (request.count * (self._rank == request.root),) * self._size
+            send, recv = (with_root, with_all) if request.op == "gather" else (with_all, with_root)
+        return [*_parts("send", request.input, send), *_parts("recv", request.output, recv)]
+
+    def _batch(self, messages: Sequence[Message], sync: bool) -> Any:
+        if not messages:
+            return None
+        tasks = []
+        self._method(private.START_BATCH)
+        try:
+            for message in messages:
+                tasks.append(self._call(sync, *message))
+        finally:
+            self._method(private.END_BATCH, None if sync else tasks)
+        return tasks[-1]  # they share a stream
+
+    def _call(self, sync: bool, name: str, *args: Any) -> Any:
+        return self._method(f"{name}_on_calc_stream", *args) if sync else self._method(name, *args, False)
+
+    def _method(self, name: str, *args: Any) -> Any:
+        return private.unrecorded(private.core.ProcessGroup, name)(self._process_group, *args)
+
+
+def _message(request: Request) -> Message:
+    return request.op, request.input if request.op == "send" else request.output, request.peer
+
+
+def _parts(op: str, tensor: Any, counts: Sequence[int]) -> list[Message]:
+    if not any(counts):
+        return []
+    flat, places = tensor.detach().view([-1]), zip(itertools.accumulate(counts, initial=0), counts, strict=False)
+    return [(op, private.part_of(flat, start, count), peer) for peer, (start, count) in enumerate(places) if count]

@@ -1,0 +1,51 @@
+"""The hooks. Every Python of a watched job loads this file, so Paddle is imported only once the job has done so."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+from rankwatch import Adapter, hookimpl
+from rankwatch.backend import Backend, Offer
+from rankwatch.record import Recorder
+from rankwatch_paddle.support import SUPPORT
+
+RANKWATCH_API = 1
+
+# Paddle has no exception of its own. gloo's messages name its source file; NCCL's 2 and 6 are a system's or a peer's.
+_COMM_MESSAGE = re.compile(r"\bgloo/(transport|rendezvous)/|NCCL error\([26]\)|/distributed/store/tcp_utils\.")
+_installed = contextlib.ExitStack()
+
+
+@hookimpl
+def rankwatch_adapter() -> Adapter:
+    return Adapter("paddle", "paddle")
+
+
+@hookimpl
+def rankwatch_backend() -> Offer:
+    def load() -> Backend:
+        from rankwatch_paddle.comm.backend import PaddleBackend
+
+        return PaddleBackend()
+
+    return Offer("paddle", load, SUPPORT, requirement="paddlepaddle")
+
+
+@hookimpl
+def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
+    if framework == "paddle":
+        from rankwatch_paddle.record import instrument
+
+        instrument.install(recorder, _installed)
+
+
+@hookimpl
+def rankwatch_uninstrument(framework: str) -> None:
+    if framework == "paddle":
+        _installed.close()
+
+
+@hookimpl
+def rankwatch_is_comm_error(error: BaseException) -> bool:
+    return type(error) in (RuntimeError, OSError, ValueError) and _COMM_MESSAGE.search(str(error)) is not None

@@ -1,0 +1,78 @@
+"""Every use of Paddle's private names, so that a new release of Paddle is checked in one place."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+
+core: Any = paddle.base.core
+_collective: Any = paddle.distributed.collective
+
+START_BATCH = "_start_coalescing"
+END_BATCH = "_end_coalescing"
+
+
+@functools.cache
+def unrecorded(owner: type, name: str) -> Callable[..., Any]:
+    """A method of one of `core`'s classes, without the adapter's wrapper."""
+    method: Callable[..., Any] = inspect.unwrap(getattr(owner, name))
+    return method
+
+
+def operators() -> tuple[Any, Any]:
+    """The modules of C++ ops: the current one, and the one whose attributes come as pairs of name and value."""
+    return paddle._C_ops, paddle._legacy_C_ops
+
+
+def default_group() -> Any:
+    """None before `init_parallel_env`. `destroy_process_group` leaves it in working order."""
+    return _collective._group_map_by_name.get(_collective._default_group_name)
+
+
+def named_groups() -> list[Any]:
+    """Those that Paddle made itself, oldest first."""
+    return list(_collective._group_map_by_name.values())
+
+
+def next_group() -> tuple[int, int | None]:
+    """The id that `new_group` is about to give; and its place in the order, unless the job has chosen the id."""
+    if _collective._custom_gid:
+        return _collective._custom_gid, None
+    ordinal = _collective._start_ring_id + 1
+    return ordinal + max(paddle.distributed.ParallelEnv().nrings, 9), ordinal
+
+
+def make_process_group(transport: str, store: Any, rank: int, size: int, id: int) -> Any:
+    return _collective._new_process_group_impl(transport, store, rank, size, "", None, group_id=id)
+
+
+def after_gradient(parameter: Any, hook: Callable[[], object]) -> None:
+    """Such hooks run in the order in which they were added, DataParallel's own among them."""
+    parameter._register_backward_hook(hook)
+
+
+def part_of(flat: Any, start: int, count: int) -> Any:
+    """A tensor on the same memory."""
+    return flat._slice(start, start + count)
+
+
+def has_memory(tensor: Any) -> bool:
+    return bool(tensor._is_initialized())
+
+
+def hide_from_compiler(folders: Iterable[str]) -> None:
+    """Keep `to_static` from translating the functions in these folders."""
+    core.eval_frame_skip_file_prefix(tuple(folders))
+
+
+def process_group_of(group: Any) -> Any:
+    """Without the property, by which the API learns that the job uses one of its groups."""
+    return group._pg
+
+
+def set_process_group(group: Any, process_group: Any) -> None:
+    group._pg = process_group

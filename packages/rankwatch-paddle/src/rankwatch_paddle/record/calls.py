@@ -1,0 +1,113 @@
+"""How each method of a process group, and each C++ op, spells its arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from rankwatch import ANY, Call
+
+
+class Spelling(NamedTuple):
+    op: str
+    parameters: str
+    """In order. `in` or `tensor` holds the data, unless `data` says otherwise."""
+    data: str = ""
+
+
+_CURRENT = {
+    "all_reduce": Spelling("all_reduce", "tensor op"),
+    "reduce": Spelling("reduce", "tensor dst op"),
+    "broadcast": Spelling("broadcast", "tensor src"),
+    "all_gather": Spelling("all_gather", "out in"),
+    "all_gather_into_tensor": Spelling("all_gather", "out in"),
+    "all_gather_partial": Spelling("all_gather", "out in num"),
+    "scatter": Spelling("scatter", "out in src", data="out"),
+    "scatter_tensor": Spelling("scatter", "out in src", data="out"),
+    "reduce_scatter": Spelling("reduce_scatter", "out in op", data="out"),
+    "reduce_scatter_tensor": Spelling("reduce_scatter", "out in op", data="out"),
+    "all_to_all": Spelling("all_to_all", "out in"),
+    "all_to_all_tensor": Spelling("all_to_all", "out in"),
+    "all_to_all_single": Spelling("all_to_all", "out in out_sizes in_sizes"),
+    "send": Spelling("send", "tensor dst"),
+    "send_partial": Spelling("send", "tensor dst num"),
+    "recv": Spelling("recv", "tensor src"),
+    "recv_partial": Spelling("recv", "tensor src num"),
+}
+METHODS = {
+    **_CURRENT,
+    **{f"{name}_on_calc_stream": spelling for name, spelling in _CURRENT.items()},
+    "gather": Spelling("gather", "in out dst"),
+    "barrier": Spelling("barrier", ""),
+    "allreduce": Spelling("all_reduce", "tensor op"),
+    "alltoall": Spelling("all_to_all", "in out"),
+    "alltoall_single": Spelling("all_to_all", "in out in_sizes out_sizes"),
+}
+OLDER_OVERLOADS = {
+    "all_gather": (3, Spelling("all_gather", "in out")),
+    "scatter": (4, Spelling("scatter", "in out src", data="out")),
+}
+"""What a call with fewer arguments than that means."""
+
+# `_` is an argument of no interest. An op that makes several calls stands as its first, with no size.
+OPERATORS = {
+    "all_reduce": Spelling("all_reduce", "tensor ring_id op"),
+    "all_reduce_": Spelling("all_reduce", "tensor ring_id op"),
+    "mp_allreduce_sum": Spelling("all_reduce", "tensor ring_id"),
+    "c_allreduce_sum": Spelling("all_reduce", "tensor ring_id"),
+    "c_allreduce_sum_": Spelling("all_reduce", "tensor ring_id"),
+    "broadcast": Spelling("broadcast", "tensor ring_id src"),
+    "broadcast_": Spelling("broadcast", "tensor ring_id src"),
+    "all_gather": Spelling("all_gather", "tensor ring_id"),
+    "c_concat": Spelling("all_gather", "tensor _ _ ring_id"),
+    "reduce_scatter": Spelling("reduce_scatter", "in ring_id"),
+    "all_to_all": Spelling("all_to_all", "_ ring_id"),
+    "c_softmax_with_cross_entropy": Spelling("all_reduce", "_ _ _ ring_id"),
+    "margin_cross_entropy": Spelling("all_reduce", "_ _ _ ring_id _ nranks"),
+    "class_center_sample": Spelling("all_reduce", "_ _ _ ring_id _ nranks"),
+}
+OLDER_OPERATORS = {
+    "c_softmax_with_multi_label_cross_entropy": Spelling("all_reduce", ""),
+    "global_scatter": Spelling("all_to_all", ""),
+    "global_gather": Spelling("all_to_all", ""),
+}
+
+_REDUCE_OPS = dict(enumerate(("sum", "max", "min", "product", "avg")))
+
+
+@functools.cache
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
+def bind(spelling: Spelling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(spelling.parameters.split(), args, strict=False), **kwargs)
+
+
+def describe(spelling: Spelling, given: Mapping[str, Any], members: Sequence[int], size: int) -> Call:
+    """Paddle counts roots and peers within the group. `members` makes them global."""
+    op, call = spelling.op, Call(spelling.op)
+    name = spelling.data or ("in" if "in" in given else "tensor")
+    if name in given:
+        first = given[name][0] if op == "all_to_all" and isinstance(given[name], (list, tuple)) else given[name]
+        parts = size if op == "all_gather" or (op == "reduce_scatter" and name == "out") else 1
+        call.dtype, call.count = dtype_name(first.dtype), prod(first.shape) // (given.get("num") or 1) * parts
+        if "reduce" in op:
+            call.reduce_op = _REDUCE_OPS.get(int(given.get("op", 0)), "other")
+    rank = int(given.get("src", given.get("dst", given.get("source_rank", ANY))))
+    if 0 <= rank < len(members):
+        call.root, call.peer = (ANY, members[rank]) if op in ("send", "recv") else (members[rank], ANY)
+    if op == "all_to_all" and "out" in given:
+        call.send_splits = _splits(given["in"], given.get("in_sizes"), size)
+        call.recv_splits = _splits(given["out"], given.get("out_sizes"), size)
+        call.count = sum(call.send_splits) * (size if len(call.send_splits) == 1 else 1)
+    return call
+
+
+def _splits(data: Any, rows: Sequence[int] | None, size: int) -> tuple[int, ...]:
+    if isinstance(data, (list, tuple)):
+        return tuple(prod(tensor.shape) for tensor in data)
+    row = prod(data.shape[1:])
+    return tuple(int(count) * row for count in rows or ()) or (prod(data.shape) // size,)

@@ -1,0 +1,55 @@
+"""Paddle's streams and events. A process has one GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+
+from rankwatch.record import device
+from rankwatch_paddle import private
+
+
+def current() -> int:
+    """A number for the current stream, never 0."""
+    return int(paddle.device.current_stream().stream_base.cuda_stream) + 1
+
+
+def capturing() -> bool:
+    return bool(private.core.is_cuda_graph_capturing())
+
+
+class Mark(device.Mark):
+    """A point on the current stream."""
+
+    def __init__(self) -> None:
+        self._device = private.core.get_cuda_current_device_id()
+        self._event = paddle.device.Event()
+        self._event.record()
+
+    def query(self) -> bool:
+        _enter(self._device)
+        return bool(self._event.query())
+
+    def hold_up_current_stream(self) -> None:
+        paddle.device.current_stream().wait_event(self._event)
+
+
+class TaskEnd(device.Mark):
+    """The end of an asynchronous call, on its communicator's stream. Paddle's task holds no tensor."""
+
+    def __init__(self, task: Any) -> None:
+        self._device = private.core.get_cuda_current_device_id()
+        self._task = task
+
+    def query(self) -> bool:
+        _enter(self._device)
+        return bool(private.unrecorded(private.core.task, "is_completed")(self._task))
+
+    def hold_up_current_stream(self) -> None:
+        private.unrecorded(private.core.task, "wait")(self._task)
+
+
+def _enter(device: int) -> None:
+    """A new thread starts on device 0, where a query would open a context."""
+    private.core.set_cuda_current_device_id(device)
