@@ -13,7 +13,6 @@
 import _thread
 import contextlib
 import functools
-import queue
 import threading
 import time
 import types
@@ -23,6 +22,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from device_stream import Stream
 
 NAME = "slownccl"
 _CPU = torch.device("cpu")
@@ -36,23 +36,6 @@ _batches = {}
 _captures = []
 _estimates = []
 _aborted = set()
-
-
-class Stream:
-    def __init__(self):
-        self.cuda_stream = id(self)
-        self._queue = queue.SimpleQueue()
-        _thread.start_new_thread(self._run, ())
-
-    def _run(self):
-        while True:
-            self._queue.get()()
-
-    def enqueue(self, action):
-        self._queue.put(action)
-
-    def wait_event(self, event):
-        self.enqueue(event.reached.wait)
 
 
 class Event:

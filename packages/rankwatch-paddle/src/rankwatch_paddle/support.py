@@ -24,5 +24,6 @@ SUPPORT = (
         ("bool", *_ON_NCCL, *FLOATS),
         _reductions(_ON_NCCL, ()),
         composed=("gather", "scatter", "all_to_all"),
+        aborts=False,
     ),
 )

@@ -40,6 +40,8 @@ class Support:
     """Whether messages may carry a tag other than 0."""
     composed: Collection[str] = ()
     """The ops and reduce ops that the transport lacks, and that are made of others with the same result."""
+    aborts: bool = True
+    """False where an aborted call stays on the device's stream."""
 
     def lack(self, op: str, dtype: str = "", reduce_op: str = "", tagged: bool = False) -> str:
         """The part of a call that is not supported, in words; empty if all is."""

@@ -30,17 +30,20 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
 
     @functools.cache
     def install_the_rest() -> None:
-        private.hide_from_compiler(
-            os.path.dirname(str(ours.__file__)) + os.sep for ours in (rankwatch, rankwatch_paddle)
-        )
+        private.hide_from_compiler(package.__path__[0] + os.sep for package in (rankwatch, rankwatch_paddle))
         flights = Flights(recorder)
         flights.install(patches)
         Methods(recorder, groups, flights).install(patches)
         Reducers(recorder, groups, flights).install(patches)
 
+    def catch_crashes() -> None:
+        """Again before each world: a rank that was forked has Paddle's handlers back."""
+        recorder.announce().precede_handlers(paddle.__path__[0])
+
     groups = Groups(recorder)
     groups.install(patches)
-    recorder.before_join.append(install_the_rest)
-    undo.callback(recorder.before_join.remove, install_the_rest)
-    recorder.announce().precede_native_handlers()
+    for step in (install_the_rest, catch_crashes):
+        recorder.before_join.append(step)
+        undo.callback(recorder.before_join.remove, step)
+    catch_crashes()
     recorder.shield(groups.adopt)()

@@ -81,7 +81,7 @@ class Methods:
             task = None if is_operator else result
             if error is not None:
                 self._recorder.fail(record, error)
-                if known.has_messages and known.size > 2 and "Timed out" in str(error):
+                if known.has_messages and known.size > 2 and "TIMEOUT" in str(error):
                     self._warn(_OUT_OF_STEP)
             elif batch is None:
                 self._flights.launched(record, task)

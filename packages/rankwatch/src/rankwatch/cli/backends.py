@@ -57,7 +57,7 @@ def _cells(support: Support) -> dict[str, list[str]]:
         alike.setdefault(_dtypes(support.reductions.get(name, ())), []).append(name)
     return {
         "Device": [support.device],
-        "Ops": ["all" if len(ops) == len(OPS) else ", ".join(ops), *composed],
+        "Ops": ["all" if len(ops) == len(OPS) else ", ".join(ops), *composed, *["no abort"] * (not support.aborts)],
         "Dtypes": [_dtypes(support.dtypes)],
         "Reduce ops": [f"{', '.join(names)}: {dtypes}" for dtypes, names in alike.items() if dtypes],
         "Tags": ["yes" if support.tags else "no"],

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import hashlib
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
 
 from rankwatch import frameworks, launch
 from rankwatch.journal import dumps, spool
 from rankwatch.journal.notes import NotesWriter, ProcessInfo
+from rankwatch.record import handlers
 
 _LAUNCH_VARIABLES = (*frameworks.LAUNCH_VARIABLES, "TORCHELASTIC_RESTART_COUNT")
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
-_SIGACTION_SIZE = 256
 _ending_signals: set[int] = set()
 """Those that faulthandler has been given, perhaps before a fork."""
 
@@ -50,18 +48,6 @@ def _describe() -> ProcessInfo:
     )
 
 
-@contextlib.contextmanager
-def _keeping_handlers(numbers: Iterable[int]) -> Iterator[None]:
-    """faulthandler puts back the handlers that it found, over any that native code has set since."""
-    sigaction = ctypes.CDLL(None).sigaction
-    saved = {int(number): ctypes.create_string_buffer(_SIGACTION_SIZE) for number in numbers}
-    for number, action in saved.items():
-        sigaction(number, None, action)
-    yield
-    for number, action in saved.items():
-        sigaction(number, action, None)
-
-
 class ProcessFiles:
     def __init__(self, folder: str) -> None:
         self.stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns():x}")
@@ -80,17 +66,17 @@ class ProcessFiles:
         self._is_from_inside = os.path.exists(os.path.join(folder, spool.FROM_INSIDE))
         self._note_being_told({*caught, *spool.signal_mask(os.getpid(), "SigIgn")})
 
-    def precede_native_handlers(self) -> None:
-        """The framework has handlers that print and die. Write the Python stack first, and then let them."""
-        if self._catches_crashes or not faulthandler.is_enabled():
-            with _keeping_handlers(_CRASHES):
+    def precede_handlers(self, folder: str) -> None:
+        """The libraries in a framework's folder have handlers that print and die. Write the Python stack first."""
+        is_free = self._catches_crashes or not faulthandler.is_enabled()
+        if is_free and all(handlers.is_from(folder, number) for number in _CRASHES):
+            with handlers.kept(_CRASHES):
                 faulthandler.disable()
             faulthandler.enable(self._dump)
             self._catches_crashes = True
-        if signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, None):
-            if signal.SIGTERM in _ending_signals:
-                with _keeping_handlers([signal.SIGTERM]):
-                    faulthandler.unregister(signal.SIGTERM)
+        if self._is_from_inside and handlers.is_from(folder, signal.SIGTERM):
+            with handlers.kept([signal.SIGTERM]):
+                faulthandler.unregister(signal.SIGTERM)
             self._note_being_told({signal.SIGHUP})
 
     def _note_being_told(self, handled: set[int]) -> None:

@@ -94,7 +94,7 @@ def a_wait_times_out_and_leaves_the_task_unharmed(stage: Stage) -> None:
 def the_groups_timeout_aborts_by_choice(stage: Stage) -> None:
     group = _use(stage, stage.group())
     call = _waiting_trials(stage, group)[0].prepare()
-    if group.rank == 0:
+    if group.rank == 0 and stage.support.aborts:
         group.timeout, group.abort_on_timeout = _SHORT, True
         with stage.raises(CommTimeout, "a call that no other member makes"):
             call()
@@ -108,7 +108,7 @@ def the_groups_timeout_aborts_by_choice(stage: Stage) -> None:
 def abort_frees_a_waiting_thread(stage: Stage) -> None:
     group = _use(stage, stage.group())
     call = _waiting_trials(stage, group)[-1].prepare()
-    if group.rank == 0:
+    if group.rank == 0 and stage.support.aborts:
         task, start = _started(call), time.monotonic()
         timer = threading.Timer(_SHORT, task.abort)
         timer.start()

@@ -30,7 +30,7 @@ def run_ranks(
     environment: Mapping[str, str] | None = None,
     timeout: float = 300.0,
 ) -> Finished:
-    """Run `python ARGUMENTS` with torchrun's and Paddle's variables, or under a launcher, in whose words `{ranks}` is replaced.
+    """Run `python ARGUMENTS` with a launcher's variables, or under one, in whose words `{ranks}` is replaced.
 
     run_ranks(3, ["job.py"], launcher=["mpiexec", "-n", "{ranks}"])
     """

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from rankwatch import frameworks
 from rankwatch.journal import dumps, spool
 from rankwatch.snapshot import ThreadStack
 from rankwatch.stack import Frame, without_ours
@@ -32,7 +33,7 @@ def take(rank: Watched, others: Mapping[int, Watched], *, may_signal: bool) -> t
         return _ask(rank)
     deadline = time.monotonic() + _BUDGET
     stacks = _spy(rank.info.pid) or _ask(rank) or (_signal(rank.info.pid, rank) if may_signal else ())
-    if any("/utils/data/" in frame.file for thread in stacks for frame in thread.stack):
+    if any(frameworks.LOADER.search(frame.file) for thread in stacks for frame in thread.stack):
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(rank.info.pid).children(recursive=True)[:_MOST_WORKERS]:
                 if time.monotonic() < deadline:
