@@ -19,10 +19,19 @@ def install_with_torch(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Watch a real PyTorch job hang and get its verdict."""
-    install_with_torch(session)
-    job = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "3", "examples/train.py"]
-    session.run("rankwatch", "run", "--on-fault", "kill", "--", *job, env=ON_ONE_MACHINE, success_codes=[3])
+    """Watch a real job hang and get its verdict."""
+    env = ON_ONE_MACHINE
+    if session.posargs == ["paddle"]:
+        session.install("paddlepaddle==3.3.1", *PACKAGES)
+        flags = ["--nproc_per_node", "3", "--host", "127.0.0.1", "--log_dir", session.create_tmp()]
+        job = ["python", "-m", "paddle.distributed.launch", *flags, "examples/train_paddle.py"]
+        env = {**env, "PADDLE_DISTRI_BACKEND": "gloo"}
+    elif session.posargs in ([], ["torch"]):
+        install_with_torch(session)
+        job = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "3", "examples/train.py"]
+    else:
+        session.error(f"there is no demo of {' '.join(session.posargs)}. Choose torch or paddle.")
+    session.run("rankwatch", "run", "--on-fault", "kill", "--", *job, env=env, success_codes=[3])
 
 
 @nox.session

@@ -51,6 +51,17 @@ def test_example_plugin_lists_the_culprits_host(tmp_path):
     assert (run.folder / "suspects.txt").read_text() == f"{os.uname().nodename}\n"
 
 
+def test_plugin_that_is_switched_off_still_offers_its_backend():
+    """One rank that fell back to another backend would hang the rest."""
+    warnings = []
+    plugins = Plugins("rankwatch", warnings.append)
+    hooks = {"rankwatch_backend": hookimpl(lambda self: "offer"), "rankwatch_task_issued": hookimpl(lambda self: 1 / 0)}
+    plugins.register(type("Adapter", (), {"RANKWATCH_API": 1, **hooks})(), "adapter")
+    for _ in range(2):
+        plugins.call("rankwatch_task_issued", task=None)
+    assert len(warnings) == 1 and "offer" in plugins.call("rankwatch_backend")
+
+
 def test_listing_names_built_in_plugins_and_says_why_one_is_off(tmp_path):
     env = environment(**toys.env(toys.install_plugin(tmp_path, "rankwatch", "RANKWATCH_API = 99")))
     found = {plugin["name"]: plugin for plugin in json.loads(rankwatch("plugins", "--json", env=env).stdout)["plugins"]}

@@ -4,7 +4,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from watched import API_JOB, KILL, assert_fault, assert_healthy, unwatched, watch
+from watched import (
+    API_JOB,
+    KILL,
+    assert_fault,
+    assert_healthy,
+    assert_same_numbers_and_no_other_framework,
+    unwatched,
+    watch,
+)
 
 OWN_JOB = Path(__file__).with_name("job.py")
 
@@ -30,6 +38,10 @@ def test_healthy_job_hears_nothing(tmp_path, scenario):
 )
 def test_fault_is_proven(tmp_path, scenario, cause, culprits):
     assert_fault(watch(tmp_path, mpiexec(API_JOB, "mpi", scenario), *KILL), cause, culprits)
+
+
+def test_one_script_on_every_backend(tmp_path):
+    assert_same_numbers_and_no_other_framework(tmp_path, mpiexec, "mpi")
 
 
 def test_name_is_reused_for_other_members_and_a_conflict_is_corrected(tmp_path):

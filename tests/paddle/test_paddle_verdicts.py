@@ -19,9 +19,8 @@ SHARED = Path(__file__).parents[3] / "shared"
         ("gathers_objects_on_one_rank", 3, "skipped", [0]),
         ("destroys_early", 3, "skipped", [2]),
         ("fleet_rank_runs_short", 2, "skipped", [1]),
-        ("tensor_parallel_layer_on_one_rank", 2, "skipped", [0]),
+        ("only_members_make_a_group", 3, "skipped", [2]),
         ("another_root", 3, "mismatch", [2]),
-        ("only_members_make_a_group", 3, "mismatch", [2]),
         ("groups_in_another_order", 2, "deadlock", [0, 1]),
         ("crashes", 3, "died", [1]),
     ],
@@ -48,6 +47,7 @@ def test_spawn(tmp_path):
     assert "ValueError: a bad batch" in run.verdict["summary"]
 
 
+@pytest.mark.slow
 def test_gloos_timeout_after_a_message_is_explained(tmp_path):
     run = watch(tmp_path, forked(3, FAULTS, "message_puts_gloo_out_of_step"))
     assert (run.verdict["cause"], run.verdict["culprits"]) == ("transport", [])

@@ -102,6 +102,21 @@ def forks(world):
     warm_up(world)
 
 
+def computes(world):
+    import numpy
+
+    backend, mine = world.backend, numpy.arange(6.0) * (world.rank + 1)
+    x, y, z = (backend.from_numpy(mine, "float32", "cpu") for _ in range(3))
+    part = backend.allocate(2, "float32", "cpu")
+    world.all_reduce(x)
+    world.reduce_scatter(part, x, "max")
+    world.all_gather(y, part)
+    world.all_to_all(x, y)
+    if world.rank != 1:
+        world.subgroup([0, 2]).broadcast(z, root=1)
+    tell(rank=world.rank, numbers=[backend.to_numpy(tensor).tolist() for tensor in (x, y, z)])
+
+
 # Faulty
 
 

@@ -7,6 +7,7 @@ import os
 import runpy
 import socket
 import sys
+import time
 
 from rankwatch.testing.ranks import variables
 
@@ -20,6 +21,7 @@ def rank_main(rank, size, port):
     elif os.environ.get("GPU") == "nccl":
         # The ranks share the first GPU. NCCL refuses two ranks of one host on one GPU, so each passes for a host.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", FLAGS_selected_gpus="0")
+    time.sleep(0.15 * bool(rank))  # Paddle waits 3 s if rank 0's store is not up at its first try
     if sys.argv[3:4] == ["-m"]:
         sys.argv = sys.argv[4:]
         runpy.run_module(sys.argv[0], run_name="__main__")

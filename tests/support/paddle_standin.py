@@ -156,6 +156,13 @@ def _messages(group, communicator, messages):
 
 
 def _call(name, group, *args, **kwargs):
+    task = _issue(name, group, *args, **kwargs)
+    if task.sync:
+        _current.enqueue(lambda: args)  # the allocator reuses memory in the current stream's order
+    return task
+
+
+def _issue(name, group, *args, **kwargs):
     op, on_current = name.removesuffix("_on_calc_stream"), name.endswith("_on_calc_stream")
     *args, sync = (*args, *kwargs.values(), *[True] * on_current)
     task, data = Task(sync), _memory(args[0])

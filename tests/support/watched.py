@@ -148,6 +148,19 @@ def assert_documented(backend):
     assert table[2:] == [line for line in page if line.startswith(f"| {backend}")] and table[0] in page
 
 
+def assert_same_numbers_and_no_other_framework(scratch, launch, backend):
+    """Each framework has its own environment, so each is compared with the one right answer."""
+    for module in {"torch", "paddle", "mpi4py"} - {backend.replace("mpi", "mpi4py")}:
+        (scratch / f"{module}.py").write_text("import os; os._exit(99)")
+    run = watch(scratch, launch(API_JOB, backend, "computes"), *KILL, env={"PYTHONPATH": str(scratch)})
+    assert_healthy(run)
+    total = [6 * n for n in range(6)]
+    assert {told["rank"]: told["numbers"] for told in run.told} == {
+        rank: [total[2 * rank : 2 * rank + 2] * 3, total, [n * (2 if rank == 1 else 3) for n in range(6)]]
+        for rank in range(3)
+    }
+
+
 def assert_healthy(run):
     assert (run.status, run.verdict["cause"], run.leftovers) == (0, "none", [])
     assert run.headlines == [f"rankwatch: {run.verdict['summary']}"]

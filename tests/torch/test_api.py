@@ -1,5 +1,6 @@
 """The collectives API on gloo, beyond what the conformance kit asks of every backend."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from watched import API_JOB, KILL, Run, assert_fault, assert_healthy, environment, forked, torchrun, unwatched, watch
+from watched import (
+    API_JOB,
+    KILL,
+    Run,
+    assert_fault,
+    assert_healthy,
+    assert_same_numbers_and_no_other_framework,
+    environment,
+    forked,
+    torchrun,
+    unwatched,
+    watch,
+)
 
 import rankwatch
 from rankwatch import Call, State
@@ -22,6 +35,10 @@ def test_api_ddp_and_torch_distributed_share_a_world(tmp_path, scenario):
     run = watch(tmp_path, forked(3, JOB, scenario), *KILL)
     assert_healthy(run)
     assert run.out.count("done") == 3
+
+
+def test_one_script_on_every_backend(tmp_path):
+    assert_same_numbers_and_no_other_framework(tmp_path, functools.partial(forked, 3), "torch")
 
 
 def test_overlapping_groups_connect_on_torchruns_store(tmp_path):

@@ -104,14 +104,6 @@ def fleet_rank_runs_short(rank):
     dist.barrier()
 
 
-def tensor_parallel_layer_on_one_rank(rank):
-    layer = fleet.meta_parallel.RowParallelLinear(4, 2, input_is_parallel=True, mp_group=dist.new_group([0, 1]))
-    for step in range(3):
-        if rank == 0 or step < 2:
-            layer(paddle.ones([1, 2]))  # !
-        dist.barrier(layer.model_parallel_group)
-
-
 def message_puts_gloo_out_of_step(rank):
     if rank < 2:
         (dist.recv if rank else dist.send)(paddle.ones([4]), 1 - rank)

@@ -47,6 +47,9 @@ def _came_too_late(calls: list[tuple[RankState, CommTask | None]]) -> bool:
 
 def _did_its_part(snapshot: Snapshot, state: RankState, call: CommTask | None, task: CommTask) -> bool:
     if task.state is State.FAILED:
+        first, told = snapshot.ranks[task.rank].ending, state.told_to_end_at
+        if first and told is not None and first.at < told and call and (call.is_open or call.state is State.FAILED):
+            return True  # it was still in the call when the launcher saw the other's timeout, and ended the job
         went = [state.told_to_end_at, state.ending.at if state.ending else None, *state.closed.values()]
         failed_first = call is not None and call.state is State.FAILED and state.told_to_end_at is None
         return failed_first or all(at is None or at > task.changed_at + waits.MOMENT for at in went)

@@ -1,0 +1,50 @@
+"""The GPU path, where calls return at once: against the stand-in everywhere, and against NCCL where there is a GPU."""
+
+import pytest
+from paddles import JOBS, NO_GPU, ON_NCCL, forked, tasks_of
+from watched import KILL, assert_fault, assert_healthy, watch
+
+from rankwatch import State
+
+
+@pytest.fixture(
+    params=[
+        pytest.param({"GPU": "standin"}, id="standin"),
+        pytest.param(ON_NCCL, id="nccl", marks=[pytest.mark.gpu, NO_GPU]),
+    ]
+)
+def run(request, tmp_path):
+    def run(scenario, ranks, stall_after=600):
+        command = forked(ranks, JOBS / "on_device.py", scenario)
+        return watch(tmp_path, command, "--stall-after", stall_after, *KILL, env=request.param)
+
+    return run
+
+
+def test_recording_never_blocks_the_host_and_sees_each_call_end(run):
+    done = run("every_stream_rule", 2)
+    assert_healthy(done)
+    tasks = [task for task in tasks_of(done, 0) if task.stream]
+    assert {task.backend for task in tasks} == {"nccl", "nccl+batch"}
+    assert sum(task.state is State.FINISHED for task in tasks) > 60
+
+
+def test_apis_calls_are_ordered_on_streams_and_block_the_host_only_when_asked(run):
+    done = run("api_stream_rules", 2)
+    assert (done.status, done.verdict["cause"], done.out) == (0, "none", "timed out\n")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "cause", "culprits"),
+    [
+        ("tensor_parallel_layer_on_one_rank", 3, "skipped", [0]),
+        ("groups_in_another_order", 3, "deadlock", [2]),
+        ("both_receive_first", 2, "deadlock", [0, 1]),
+    ],
+)
+def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, cause, culprits):
+    assert_fault(run(scenario, ranks), cause, culprits)
+
+
+def test_ranks_that_wait_for_the_device_are_not_called_stalled(run):
+    assert_fault(run("asleep", 3, stall_after=3), "stalled", [1], proven=False)
