@@ -16,13 +16,13 @@ from rankwatch.errors import (
     RankwatchError,
     Unsupported,
 )
-from rankwatch.hookspecs import API_VERSION, Adapter, Report, hookimpl
+from rankwatch.hookspecs import API_VERSION, Adapter, Dump, Report, hookimpl
 from rankwatch.record.inside import attach
 from rankwatch.record.labels import label
-from rankwatch.snapshot import Ending, Head, RankState, Snapshot, ThreadStack
+from rankwatch.snapshot import Ending, Head, RankState, SilentNode, Snapshot, ThreadStack, Timings
 from rankwatch.stack import Frame, Raised
 from rankwatch.task import ANY, Call, Channel, CommTask, GroupInfo, State
-from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Verdict
+from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Straggler, Verdict
 
 __all__ = [
     "ANY",
@@ -38,6 +38,7 @@ __all__ = [
     "CommTimeout",
     "Coverage",
     "Detail",
+    "Dump",
     "Ending",
     "Frame",
     "Group",
@@ -55,11 +56,14 @@ __all__ = [
     "Recv",
     "Report",
     "Send",
+    "SilentNode",
     "Site",
     "Snapshot",
     "State",
+    "Straggler",
     "Task",
     "ThreadStack",
+    "Timings",
     "Unsupported",
     "Verdict",
     "attach",

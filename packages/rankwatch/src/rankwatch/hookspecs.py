@@ -41,6 +41,14 @@ class Report:
     text: str
 
 
+@dataclass(frozen=True)
+class Dump:
+    """What another tool's files say of a job. The notes name each file that was passed over, and why."""
+
+    snapshot: Snapshot
+    notes: tuple[str, ...] = ()
+
+
 # In a rank
 
 
@@ -106,8 +114,16 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
 
 
 @hookspec
-def rankwatch_report(verdict: Verdict) -> Report | None:
-    """Render a verdict as a file of the run folder."""
+def rankwatch_read_dump(path: Path) -> Dump | None:
+    """Read another tool's dumps for `rankwatch analyze`, or return None if `path` holds none. Run no code from them.
+
+    A snapshot with no ranks says that they are of this kind, and that none could be used.
+    """
+
+
+@hookspec
+def rankwatch_report(verdict: Verdict, snapshot: Snapshot) -> Report | None:
+    """Render a verdict, and the snapshot that it rests on, as a file of the run folder."""
 
 
 @hookspec

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -45,6 +45,29 @@ class Ending:
     @property
     def abnormal(self) -> bool:
         return bool(self.signal or self.exit_code or self.vanished)
+
+
+class Timings(NamedTuple):
+    """How long one rank spent in each recent call of a channel, of those that end only once every member has come."""
+
+    first: int
+    """The sequence number of the first call."""
+    seconds: Sequence[float]
+    """Negative where a call says nothing on who came last."""
+    places: Sequence[int]
+    """For each call, its index in `stacks`."""
+    stacks: Sequence[Stack]
+    span: float
+    """The time from the first call to the end of the last."""
+
+
+@dataclass(frozen=True)
+class SilentNode:
+    """A watcher that has stopped reporting. Its ranks are unknown, and are left out of `Snapshot.ranks`."""
+
+    host: str
+    ranks: tuple[int, ...]
+    since: float
 
 
 class History(tuple[CommTask, ...]):
@@ -119,6 +142,8 @@ class RankState:
     """When its launcher, or the user, signalled it to end."""
     ending: Ending | None = None
     stacks: tuple[ThreadStack, ...] = ()
+    timings: Mapping[Channel, Timings] | None = None
+    """They reach further back than the tasks that another node sends. None where the tasks tell all."""
 
     @cached_property
     def history(self) -> History:
@@ -135,7 +160,7 @@ class RankState:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """The ranks of one world that could be seen.
+    """The ranks of one world that could be seen. Times from other hosts have been moved to one scale.
 
     Snapshot(size=2, ranks={0: RankState(0, tasks), 1: RankState(1)}, now=100.0)
     """
@@ -152,3 +177,4 @@ class Snapshot:
     """The text of the files on the stacks. A file is read when it is first looked up."""
     timed_out: bool = False
     """A rank's wait has run out, and it asks why. Waits with timeouts of their own then count as any other."""
+    silent: tuple[SilentNode, ...] = ()

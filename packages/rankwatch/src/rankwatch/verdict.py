@@ -53,6 +53,21 @@ class Detail:
 
 
 @dataclass(frozen=True)
+class Straggler:
+    """A rank that the others keep waiting for. It came late to `late` of the last `calls` calls at `site`."""
+
+    rank: int
+    host: str
+    late: int
+    calls: int
+    seconds: float
+    """How long a typical peer waited for it there, on average."""
+    share: float
+    """The part of the job's time that this costs."""
+    site: Site | None = None
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A rule fills what it knows; the watcher adds the fields from `coverage` on.
 
@@ -79,6 +94,9 @@ class Verdict:
     notes: tuple[str, ...] = ()
     attempt: str = ""
     final: bool = False
+    hosts: tuple[str, ...] = ()
+    """A rule's: the hosts to look at, where the fault is theirs and no rank's."""
+    stragglers: tuple[Straggler, ...] = ()
 
     @property
     def is_fault(self) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import textwrap
 
 from rankwatch.hookspecs import Report, hookimpl
+from rankwatch.stack import Frame
 from rankwatch.text import printable, ranks, shorten, spell_labels
-from rankwatch.verdict import CallRow, Verdict
+from rankwatch.verdict import CallRow, Straggler, Verdict
 
 RANKWATCH_API = 1
 
@@ -30,8 +31,19 @@ def render(verdict: Verdict, folder: str = "") -> str:
         for block in (_calls(verdict), details, closing):
             lines += ["", *(f"  {line}" for line in block if line)] if any(block) else []
     else:
-        lines += (f"  {note}" for note in notes)
+        slow = [f"Straggler: {describe(straggler)}" for straggler in verdict.stragglers[:_MOST_ROWS]]
+        slow += [f"and {len(verdict.stragglers) - _MOST_ROWS} more"] if verdict.stragglers[_MOST_ROWS:] else []
+        lines += (f"  {line}" for line in (*slow, *notes))
     return "".join(printable(line).rstrip() + "\n" for line in lines)
+
+
+def describe(straggler: Straggler) -> str:
+    site = straggler.site
+    where = f" at {Frame(site.file, site.line, site.function)}" if site else ""
+    return (
+        f"rank {straggler.rank} ({straggler.host}) came late to {straggler.late:,} of {straggler.calls:,} calls{where};"
+        f" the others wait {straggler.seconds * 1000:,.1f} ms each time, {straggler.share:.0%} of the job's time"
+    )
 
 
 def _wrap(text: str) -> list[str]:

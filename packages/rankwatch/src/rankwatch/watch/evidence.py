@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from rankwatch.diagnose import stragglers
 from rankwatch.diagnose.judge import judge
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
@@ -53,12 +54,15 @@ class Finding:
     verdict: Verdict
     evidence: Evidence
     journals: Mapping[str, tuple[bytes, ...]]
+    snapshot: Snapshot
 
     def stamped(self, attempt: str, notes: tuple[str, ...], *, final: bool) -> Finding:
-        return Finding(
-            replace(self.verdict, attempt=attempt, notes=(*notes, *self.verdict.notes), final=final),
-            replace(self.evidence, attempt=attempt, notes=notes, final=final),
-            self.journals,
+        """As it is shown and stored. Stragglers are looked for only now: they never decide anything."""
+        verdict = replace(self.verdict, attempt=attempt, notes=(*notes, *self.verdict.notes), final=final)
+        return replace(
+            self,
+            verdict=verdict if verdict.is_fault else replace(verdict, stragglers=stragglers.find(self.snapshot)),
+            evidence=replace(self.evidence, attempt=attempt, notes=notes, final=final),
         )
 
 
@@ -66,12 +70,14 @@ def weigh(
     evidence: Evidence, readers: Mapping[str, JournalReader], sources: Mapping[str, str], plugins: Plugins
 ) -> Finding:
     used = [(member, readers[member.journal]) for member in evidence.members]
-    verdict = judge(snapshot(evidence, readers, sources), plugins)
+    seen = snapshot(evidence, readers, sources)
+    verdict = judge(seen, plugins)
     damage = tuple(line for _, reader in used for line in reader.damage)
     return Finding(
         replace(verdict, notes=(*verdict.notes, *damage)),
         replace(evidence, sources=dict(sources)),
         {name: parts for _, reader in used for name, parts in reader.files().items()},
+        seen,
     )
 
 

@@ -140,7 +140,9 @@ class Watcher:
         lacks = roster.lacks() if coverage.seen < coverage.expected or not coverage.seen else []
         notes = (*notes, *(install_hint(*lack) for lack in lacks), *roster.warnings(), *filter(None, [self._failure]))
         finding = finding.stamped(name, notes, final=final)
-        reports = self._plugins.call("rankwatch_report", expect=Report, verdict=finding.verdict)
+        reports = self._plugins.call(
+            "rankwatch_report", expect=Report, verdict=finding.verdict, snapshot=finding.snapshot
+        )
         self._on_disk(
             lambda: self._folder.store(finding, reports, replace(self._run, attempt=name) if on_top else None)
         )

@@ -1,0 +1,132 @@
+"""Whom the others wait for in a job that runs. Each rank's own durations tell, so no two clocks are compared.
+
+A collective ends at about the same instant on all members, so the one that spent the least time in it came last.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rankwatch.diagnose import wording
+from rankwatch.snapshot import RankState, Snapshot, Timings
+from rankwatch.stack import Stack, innermost
+from rankwatch.task import Channel, CommTask, State
+from rankwatch.verdict import Straggler
+
+_FEWEST_CALLS = 10
+_USUALLY = 0.75
+_LEAST_SHARE = 0.05
+_LEAST_DELAY = 0.001
+"""Members of one call are let go this far apart by the transport itself."""
+_MOST_NAMED = 64
+
+
+class Load(NamedTuple):
+    """Parts of a rank's time, each from 0 to 1."""
+
+    waits: float
+    """Spent waiting for the last member to come."""
+    causes: float
+    """For which a typical peer waited for this rank."""
+
+
+@dataclass
+class _Line:
+    """One rank's calls from one place."""
+
+    stack: Stack
+    span: float
+    delays: list[float] = field(default_factory=list)
+
+
+@dataclass
+class _Tally:
+    waits: float = 0.0
+    causes: float = 0.0
+    lines: list[_Line] = field(default_factory=list)
+
+
+def find(snapshot: Snapshot) -> tuple[Straggler, ...]:
+    """The dearest first. A rank that is late because it waited elsewhere is none."""
+    found = []
+    for rank, tally in _tallies(snapshot).items():
+        if tally.causes - tally.waits >= _LEAST_SHARE:
+            lines = [line for line in tally.lines if _is_habit(line.delays)]
+            if line := max(lines, key=lambda line: sum(line.delays) / line.span, default=None):
+                late = [delay for delay in line.delays if delay >= _LEAST_DELAY]
+                share = sum(sum(other.delays) / other.span for other in lines)
+                if share - tally.waits >= _LEAST_SHARE:
+                    (site,) = wording.sites([(rank, innermost(line.stack))]) or (None,)
+                    figures = (len(late), len(line.delays), round(sum(late) / len(late), 6), round(min(share, 1), 4))
+                    found.append(Straggler(rank, snapshot.ranks[rank].host, *figures, site))
+    return tuple(sorted(found, key=lambda one: (-one.share, one.rank))[:_MOST_NAMED])
+
+
+def loads(snapshot: Snapshot) -> dict[int, Load]:
+    """For each rank that has made enough calls."""
+    return {rank: Load(min(one.waits, 1.0), min(one.causes, 1.0)) for rank, one in _tallies(snapshot).items()}
+
+
+def timings(state: RankState, most: int = 4096) -> Mapping[Channel, Timings]:
+    if state.timings is not None:
+        return state.timings
+    found = {}
+    for channel, numbered in state.history.numbered.items():
+        last = state.history.counts[channel]
+        tasks = [numbered.get(seq) for seq in range(max(min(numbered), last - most + 1), last + 1)]
+        seconds = [_duration(task, following) for task, following in zip(tasks, [*tasks[1:], None], strict=True)]
+        if len(timed := [task for task, took in zip(tasks, seconds, strict=True) if task and took >= 0]) > 1:
+            stacks = {id(task.stack): task.stack for task in timed}  # the tasks of one call site share theirs
+            order = {key: place for place, key in enumerate(stacks)}
+            places = [order.get(id(task.stack), 0) if task else 0 for task in tasks]
+            span = timed[-1].changed_at - timed[0].issued_at
+            found[channel] = Timings(last - len(tasks) + 1, seconds, places, list(stacks.values()), span)
+    return found
+
+
+def _duration(task: CommTask | None, following: CommTask | None) -> float:
+    """Of calls that overlap, as gradient buckets do, only the last is waited for."""
+    if task is None or task.state is not State.FINISHED or task.flow not in ("all", "pairwise"):
+        return -1.0
+    return -1.0 if following and following.issued_at < task.changed_at else task.changed_at - task.issued_at
+
+
+def _is_habit(delays: Sequence[float]) -> bool:
+    return len(delays) >= _FEWEST_CALLS and sum(delay >= _LEAST_DELAY for delay in delays) >= _USUALLY * len(delays)
+
+
+def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
+    channels: dict[Channel, dict[int, Timings]] = defaultdict(dict)
+    for rank, state in snapshot.ranks.items():
+        for channel, own in timings(state).items():
+            if channel.group not in snapshot.uncounted and own.span > 0:
+                channels[channel][rank] = own
+    tallies: dict[int, _Tally] = defaultdict(_Tally)
+    for members in channels.values():
+        calls = list(_calls(members)) if len(members) > 1 else []
+        for rank, own in members.items() if len(calls) >= _FEWEST_CALLS else ():
+            tally, lines = tallies[rank], dict[int, _Line]()
+            # Members' windows differ, and only the calls that they share are counted.
+            timed = sum(took >= 0 for took in own.seconds)
+            span = own.span * min(1.0, len(calls) / timed)
+            for seq, least, usual in calls:
+                if 0 <= (at := seq - own.first) < len(own.seconds) and (took := own.seconds[at]) >= 0:
+                    if (place := own.places[at]) not in lines:
+                        lines[place] = _Line(own.stacks[place], span)
+                    lines[place].delays.append(max(0.0, usual - took))
+                    tally.waits += (took - least) / span
+            tally.lines += lines.values()
+            tally.causes += sum(sum(line.delays) for line in lines.values()) / span
+    return tallies
+
+
+def _calls(members: Mapping[int, Timings]) -> Iterator[tuple[int, float, float]]:
+    """Each call that nearly all members timed: its number, and the shortest and the median time spent in it."""
+    windows = {(own.first, own.first + len(own.seconds)) for own in members.values()}
+    for seq in range(max(first for first, _ in windows), min(end for _, end in windows)):
+        times = sorted(took for own in members.values() if (took := own.seconds[seq - own.first]) >= 0)
+        if len(times) > 1 and len(times) >= 0.9 * len(members):
+            yield seq, times[0], times[len(times) // 2]
