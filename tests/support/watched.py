@@ -48,8 +48,9 @@ def until(condition, what):
 class Run:
     """A job in progress, watched unless `watcher` is None. Leaving the `with` block kills whatever of it is left."""
 
-    def __init__(self, scratch, command, *flags, env=None, watcher=RANKWATCH):
-        self.scratch, self.folder = scratch, scratch / "run"
+    def __init__(self, scratch, command, *flags, env=None, watcher=RANKWATCH, shared=None):
+        """`shared` holds the run folder, and is the job's directory."""
+        self.scratch, self.folder = scratch, (shared or scratch) / "run"
         self._token = uuid.uuid4().hex
         (scratch / "tmp").mkdir(exist_ok=True)
         env = environment(**{"TMPDIR": str(scratch / "tmp"), "TEST_RUN": self._token, **(env or {})})
@@ -58,7 +59,7 @@ class Run:
         with open(scratch / "out", "w") as out, open(scratch / "err", "w") as err:
             self.process = subprocess.Popen(
                 list(map(str, [*wrapper, *command])),
-                cwd=scratch,
+                cwd=shared or scratch,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=out,

@@ -16,6 +16,7 @@ from rankwatch.errors import (
     RankwatchError,
     Unsupported,
 )
+from rankwatch.exchange import Exchange
 from rankwatch.hookspecs import API_VERSION, Adapter, Dump, Report, hookimpl
 from rankwatch.record.inside import attach
 from rankwatch.record.labels import label
@@ -40,6 +41,7 @@ __all__ = [
     "Detail",
     "Dump",
     "Ending",
+    "Exchange",
     "Frame",
     "Group",
     "GroupClosed",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import click
 
     from rankwatch.backend import Backend, Connection, Declaration, Offer
+    from rankwatch.exchange import Exchange
     from rankwatch.record import Recorder
     from rankwatch.snapshot import Snapshot
     from rankwatch.task import CommTask, GroupInfo
@@ -110,7 +111,12 @@ def rankwatch_group_destroyed(group: GroupInfo) -> None:
 
 @hookspec
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
-    """Return a fault, or None. A pure function, called several times a second on the watcher's thread."""
+    """Return a fault, or None. A pure function, called several times a second on the watcher's threads."""
+
+
+@hookspec(firstresult=True)
+def rankwatch_open_exchange(folder: Path) -> Exchange | None:
+    """Return what the watchers of this run folder meet through, in place of its files. It must not block."""
 
 
 @hookspec
@@ -128,7 +134,7 @@ def rankwatch_report(verdict: Verdict, snapshot: Snapshot) -> Report | None:
 
 @hookspec
 def rankwatch_verdict(verdict: Verdict, folder: Path) -> None:
-    """Act on a verdict. Called on the watcher's thread when it changes, and once more when it is final."""
+    """Act on a verdict. Called by the watcher that has stored it, when it changes and when it is final."""
 
 
 @hookspec

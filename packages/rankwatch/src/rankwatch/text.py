@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 _MOST_RUNS = 8
@@ -36,3 +36,9 @@ def ranks(members: Iterable[int], singular: str = "", plural: str = "") -> str:
 def spell_labels(labels: Mapping[str, object]) -> str:
     """` [step=3, phase=eval]`, or nothing."""
     return f" [{', '.join(f'{name}={value}' for name, value in labels.items())}]" if labels else ""
+
+
+def names(noun: str, values: Sequence[str], most: int = 4) -> str:
+    """`hosts a, b, c, d and 12 more`"""
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return f"{noun}{'s' * (len(values) != 1)} {', '.join(values[:most])}{more}"

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 
 from rankwatch.cli import console
-from rankwatch.cli.run import new_folder, voice
+from rankwatch.cli.run import new_folder, say, voice
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.report import terminal
 from rankwatch.watch.attached import follow
 from rankwatch.watch.watcher import Options
 
@@ -17,7 +16,9 @@ from rankwatch.watch.watcher import Options
 def main() -> None:
     spool, pointer, folder, *options = json.loads(sys.argv[1])
     path = Path(folder) if folder else new_folder()
-    verdict = follow(Path(spool), pointer, Options(path, *options), Plugins(TOOLS, console.warn).load(), voice(path))
+    _, verdict, is_relayed = follow(
+        Path(spool), pointer, Options(path, *options), Plugins(TOOLS, console.warn).load(), voice(path)
+    )
     # It may outlive the command by a moment, so it speaks only of a fault.
-    if verdict.is_fault and verdict.coverage.seen:
-        console.say("\n" + terminal.render(verdict, str(path)))
+    if verdict and verdict.is_fault and verdict.coverage.seen:
+        say(verdict, path, is_relayed=is_relayed)

@@ -73,22 +73,30 @@ def run(
     path = Path(folder) if folder else new_folder()
     options = Options(path, stall_after, on_fault == "kill", kill_after)
     try:
-        status, verdict = supervise(command, options, plugins, voice(path))
+        status, verdict, is_relayed = supervise(command, options, plugins, voice(path))
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         console.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
         return 127 if missing else 126
     if verdict:
-        console.say(("\n" if verdict.is_fault else "") + terminal.render(verdict, str(path)))
+        say(verdict, path, is_relayed=is_relayed)
     return status
 
 
-def voice(folder: Path) -> Voice:
-    def announce(verdict: Verdict) -> None:
-        withdrawn = "rankwatch: the job moves again; the verdict is withdrawn\n"
-        console.say("\n" + terminal.render(verdict, str(folder)) if verdict.is_fault else withdrawn)
+def say(verdict: Verdict, folder: Path, *, is_relayed: bool) -> None:
+    """Watchers may share a terminal, so only the judge prints more than the first line."""
+    text = terminal.render(verdict, str(folder))
+    console.say(text.partition("\n")[0] + "\n" if is_relayed else "\n" * verdict.is_fault + text)
 
-    return Voice(console.warn, announce)
+
+def voice(folder: Path) -> Voice:
+    def announce(verdict: Verdict, is_relayed: bool = False) -> None:
+        if verdict.is_fault:
+            say(verdict, folder, is_relayed=is_relayed)
+        else:
+            console.say("rankwatch: the job moves again; the verdict is withdrawn\n")
+
+    return Voice(console.warn, announce, lambda verdict: announce(verdict, is_relayed=True))
 
 
 def new_folder() -> Path:

@@ -14,7 +14,7 @@ from rankwatch.journal import spool
 from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Verdict
 
 _PATIENCE = 5.0
-_ROWS = {"sites": Site, "calls": CallRow, "details": Detail, "processes": Process}
+_ROWS = {"sites": Site, "calls": CallRow, "details": Detail, "processes": Process}  # a fault has no stragglers
 
 
 @dataclass(frozen=True)

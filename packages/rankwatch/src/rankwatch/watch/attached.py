@@ -13,14 +13,14 @@ import psutil
 
 from rankwatch.journal import spool
 from rankwatch.plugins import Plugins
-from rankwatch.verdict import Verdict
 from rankwatch.watch.job import TERM_PATIENCE
+from rankwatch.watch.supervise import Outcome
 from rankwatch.watch.watcher import Options, Voice, Watcher
 
 _PERIOD = 0.1
 
 
-def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, voice: Voice) -> Verdict:
+def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, voice: Voice) -> Outcome:
     """A scheduler's or a terminal's signal is for the ranks, and the verdict is still to be written after it."""
     watcher = Watcher(options, folder, plugins, voice)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -36,7 +36,7 @@ def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, voice
                 elif time.monotonic() - told_at > TERM_PATIENCE:
                     _signal(folder, signal.SIGKILL)
             time.sleep(_PERIOD if told_at or len(_living(folder)) < 2 else 4 * _PERIOD)
-        return watcher.finish()
+        return Outcome(0, watcher.finish(), watcher.is_relaying)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

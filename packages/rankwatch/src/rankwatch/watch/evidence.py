@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from rankwatch.diagnose import stragglers
@@ -44,6 +44,8 @@ class Evidence:
     attempt: str = ""
     final: bool = False
     timed_out: bool = False
+    nodes: str = ""
+    """The file that stands in for members and journals, where several watchers saw the world."""
     format: int = FORMAT
 
 
@@ -53,7 +55,7 @@ class Finding:
 
     verdict: Verdict
     evidence: Evidence
-    journals: Mapping[str, tuple[bytes, ...]]
+    journals: Mapping[str, Iterable[bytes]]
     snapshot: Snapshot
 
     def stamped(self, attempt: str, notes: tuple[str, ...], *, final: bool) -> Finding:
@@ -64,6 +66,10 @@ class Finding:
             verdict=verdict if verdict.is_fault else replace(verdict, stragglers=stragglers.find(self.snapshot)),
             evidence=replace(self.evidence, attempt=attempt, notes=notes, final=final),
         )
+
+    def named(self, attempt: str) -> Finding:
+        verdict, evidence = replace(self.verdict, attempt=attempt), replace(self.evidence, attempt=attempt)
+        return replace(self, verdict=verdict, evidence=evidence)
 
 
 def weigh(

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from rankwatch.hookspecs import Report
+from rankwatch.verdict import Coverage
 from rankwatch.watch.evidence import Finding
 
 T = TypeVar("T")
@@ -46,21 +46,18 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: int | None = None
         self._mine: set[str] = set()
 
     def open(self, run: Run) -> None:
         """An earlier run's verdict must not pass for this one's, and must not be lost."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.path, os.O_RDONLY)
-        if not self._shared():
-            verdict = self.path / VERDICT
-            if verdict.is_file():
-                if any(other.read_bytes() == verdict.read_bytes() for other in self.path.glob("verdict-*.json")):
-                    verdict.unlink()
-                else:
-                    verdict.rename(self.path / f"verdict-before-{time.time_ns()}.json")
-            self._write(self.path / RUN, [_encode(run)])
+        verdict = self.path / VERDICT
+        if verdict.is_file():
+            if any(other.read_bytes() == verdict.read_bytes() for other in self.path.glob("verdict-*.json")):
+                verdict.unlink()
+            else:
+                verdict.rename(self.path / f"verdict-before-{time.time_ns()}.json")
+        self._write(self.path / RUN, [_encode(run)])
 
     def new_attempt(self) -> str:
         (self.path / ATTEMPTS).mkdir(parents=True, exist_ok=True)
@@ -82,6 +79,7 @@ class RunFolder:
         folder = self.path / ATTEMPTS / name
         try:
             if run or finding.verdict.is_fault:
+                folder.mkdir(parents=True, exist_ok=True)  # it may have been removed
                 for file, parts in finding.journals.items():
                     self._write(folder / file, parts)
                 self._write(folder / EVIDENCE, [_encode(finding.evidence)])
@@ -99,26 +97,15 @@ class RunFolder:
                 if on_top:
                     self._write(self.path / plain, text)
 
-    def _shared(self) -> bool:
-        """Whether another watcher is using the folder. From here on, this one is."""
-        assert self._lock is not None
-        shared = False
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            shared = isinstance(error, BlockingIOError)
-        with contextlib.suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
-        return shared
-
     def _would_hide_a_fault(self, finding: Finding) -> bool:
-        """A watcher that saw part of a world, and can name no one, yields to one that could."""
+        """A watcher that saw part of a world, and can name no one, yields to one that could or that saw more."""
         verdict = finding.verdict
         if verdict.coverage.seen == verdict.coverage.expected > 0 or verdict.culprits:
             return False
         with contextlib.suppress(UnreadableError):
             other = load(self.path / VERDICT, _Headline, 1)
-            return bool(other.culprits) and other.attempt not in self._mine
+            knows_more = bool(other.culprits) or other.coverage.seen > verdict.coverage.seen
+            return knows_more and other.attempt not in self._mine and not finding.evidence.nodes
         return False
 
     def _write(self, path: Path, parts: Iterable[bytes]) -> None:
@@ -135,6 +122,7 @@ class RunFolder:
 class _Headline:
     attempt: str = ""
     culprits: tuple[int, ...] = ()
+    coverage: Coverage = field(default_factory=Coverage)
 
 
 def attempts(folder: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankwatch.watch.watchdog import Case
+from rankwatch.watch.attempt import Attempt
 
 _GRACE = 3.0
 _PROVISIONAL_GRACE = 10.0
@@ -10,16 +10,15 @@ _DEATH_GRACE = 10.0
 _RESTART_GRACE = 60.0
 
 
-def should_end(case: Case, now: float, kill_after: float | None) -> bool:
-    attempt = case.attempt
+def should_end(attempt: Attempt, now: float, kill_after: float, *, gone_at: float | None, restarts_left: bool) -> bool:
+    """`gone_at` is when the last rank's process ended, if all have."""
     verdict, stood = attempt.verdict, now - attempt.stands_since
-    seats = case.seats.values()
     if not verdict.proven:
-        return kill_after is not None and attempt.is_live and bool(verdict.waiting) and stood >= kill_after
-    if all(seat.process.gone_at is not None for seat in seats):
+        return attempt.is_live and bool(verdict.waiting) and stood >= kill_after
+    if gone_at is not None:
         # Only the launcher or a script is left. It may start the ranks again, or have other work.
-        return now - max(seat.process.gone_at or 0.0 for seat in seats) >= _RESTART_GRACE and verdict.cause != "died"
-    if attempt.is_falling and any(seat.process.info.restarts_left for seat in seats):
+        return now - gone_at >= _RESTART_GRACE and verdict.cause != "died"
+    if attempt.is_falling and restarts_left:
         return stood >= _RESTART_GRACE and bool(verdict.waiting)
     if verdict.cause == "died":
         # The survivors may be saving a checkpoint, or be about to form a new world.

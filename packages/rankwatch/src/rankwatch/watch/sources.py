@@ -25,6 +25,10 @@ class Sources(Mapping[str, str]):
             raise KeyError(file)
         return text
 
+    def adopt(self, texts: Mapping[str, str]) -> None:
+        """From the node of a rank that runs them."""
+        self._texts.update(texts)
+
     def __iter__(self) -> Iterator[str]:
         return (file for file, text in self._texts.items() if text is not None)
 

@@ -12,7 +12,8 @@ from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch import evidence, folder
-from rankwatch.watch.evidence import Evidence
+from rankwatch.watch.cluster import messages, testimony
+from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
 from rankwatch.watch.roster import Roster
 from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
@@ -46,8 +47,24 @@ def analyze(path: Path, plugins: Plugins) -> Verdict:
     raise UnreadableError(f"{path} holds no rank: it has no {RUN} and no journal")
 
 
+def finding_of(path: Path, plugins: Plugins) -> Finding:
+    """Of an attempt that several watchers saw."""
+    stored = folder.load(path / EVIDENCE, Evidence, evidence.FORMAT)
+    file = path / testimony.FILE
+    try:
+        if not file.is_file():
+            raise messages.Damaged("is missing")
+        with open(file, "rb") as source:
+            said = messages.decode(source.read(testimony.LARGEST + 1), testimony.Testimony, testimony.LARGEST)
+    except messages.Damaged as error:
+        raise UnreadableError(f"{file} {error}") from error
+    return testimony.Reading().weigh(said, stored, stored.sources, plugins)
+
+
 def _from_evidence(path: Path, plugins: Plugins) -> Verdict:
     stored = folder.load(path / EVIDENCE, Evidence, evidence.FORMAT)
+    if stored.nodes:
+        return finding_of(path, plugins).stamped(stored.attempt, stored.notes, final=stored.final).verdict
     readers = {member.journal: JournalReader(path, Path(member.journal).name) for member in stored.members}
     for reader in readers.values():
         reader.read()

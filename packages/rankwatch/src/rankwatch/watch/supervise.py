@@ -24,6 +24,7 @@ _HEAD_START = 0.5
 class Outcome(NamedTuple):
     status: int
     verdict: Verdict | None
+    is_relayed: bool = False
 
 
 def supervise(command: Sequence[str], options: Options, plugins: Plugins, voice: Voice) -> Outcome:
@@ -47,8 +48,8 @@ def supervise(command: Sequence[str], options: Options, plugins: Plugins, voice:
             job.end()
         job.close()
         if interrupted and own_status is None:
-            return Outcome(128 + interrupted, verdict)
-        return Outcome(own_status or (FAULT_STATUS if failed else 0), verdict)
+            return Outcome(128 + interrupted, verdict, watcher.is_relaying)
+        return Outcome(own_status or (FAULT_STATUS if failed else 0), verdict, watcher.is_relaying)
     finally:
         if spool:
             spool.remove()

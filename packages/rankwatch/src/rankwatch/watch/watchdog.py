@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from rankwatch.plugins import Plugins
+from rankwatch.snapshot import Snapshot, ThreadStack
 from rankwatch.verdict import Verdict
 from rankwatch.watch import stacks, worlds
 from rankwatch.watch.attempt import Attempt
@@ -23,7 +24,7 @@ _QUIET_PERIOD = 1.0
 _LONGEST_QUIET_PERIOD = 10.0
 _QUIET_DUTY = 0.005
 _SUSPENDED = 5.0
-_SAMPLE_PERIOD = 15.0
+SAMPLE_PERIOD = 15.0
 _MOST_SAMPLED = 4
 
 
@@ -35,7 +36,7 @@ class Case:
     sources: Sources
     attempt: Attempt = field(default_factory=Attempt)
     seats: Mapping[int, Seat] = field(default_factory=dict)
-    name: str = ""
+    latest: Snapshot | None = None
     closed: bool = False
     judged_at: float = 0.0
     cost: float = 0.0
@@ -46,12 +47,19 @@ class Case:
     sampled: dict[int, bool] = field(default_factory=dict)
     """The ranks whose stacks were taken in this wait, and whether by every means."""
 
+    @property
+    def is_partial(self) -> bool:
+        """Some of its ranks are not below this watcher."""
+        return len(self.seats) < self.world.size
+
 
 class Watchdog:
     def __init__(self, roster: Roster, plugins: Plugins, stall_after: float) -> None:
         self.roster = roster
         self.cases: list[Case] = []
         self.interruptions: list[float] = []
+        self.hearsay: Callable[[], Verdict | None] = lambda: None
+        """The judge's word on a world that other watchers see too."""
         self._plugins = plugins
         self._stall_after = stall_after
         self._worlds = Worlds()
@@ -79,7 +87,8 @@ class Watchdog:
                 self._judge(case, now, last=last)
                 case.cost = time.thread_time() - before
             if asked:
-                verdict = self._explain(case, now, min(question.waited for question in asked))
+                verdict = self.hearsay() if case.is_partial else None
+                verdict = verdict or self._explain(case, now, min(question.waited for question in asked))
                 for question in asked:
                     question.answer(verdict)
         self._ticked_at = time.monotonic()
@@ -102,6 +111,19 @@ class Watchdog:
 
     def nothing_seen(self) -> Finding:
         return weigh(Evidence(0, (), time.monotonic(), self._stall_after), {}, {}, self._plugins)
+
+    def unjoined(self, *, last: bool) -> Case | None:
+        world = None if self.roster.has_blind_spots else worlds.unjoined(self.roster.processes.values())
+        if world is None or any(case.world.seats and case.world.began_at >= world.began_at for case in self.cases):
+            return None
+        case = Case(world, Sources(time.time()), seats=world.seats)
+        fresh = self._look(case, time.monotonic(), self._stall_after, last=last)
+        case.latest, case.attempt.is_falling = fresh.snapshot, self._is_falling(case, fresh.evidence)
+        return case
+
+    def stacks_of(self, seat: Seat, *, may_signal: bool) -> tuple[ThreadStack, ...]:
+        by_pid = {process.info.pid: process for process in self.roster.processes.values() if process.gone_at is None}
+        return stacks.take(seat.process, by_pid, may_signal=may_signal) if seat.process.gone_at is None else ()
 
     def close_finished(self) -> list[Case]:
         """Stop judging the worlds that are over, and free what only they needed."""
@@ -126,7 +148,7 @@ class Watchdog:
         processes = [seat.process for seat in case.seats.values()]
         quiet = all(p.steady_for > _QUIET_AFTER and (p.gone_at is None or p.settled) for p in processes)
         # A proven hang may stand for hours, and is the dearest state to judge. Only an ending can add to it.
-        proven = case.attempt.is_hung and all(process.gone_at is None for process in processes)
+        proven = case.attempt.is_hung and not case.is_partial and all(process.gone_at is None for process in processes)
         period = min(case.cost / _QUIET_DUTY, _LONGEST_QUIET_PERIOD) if proven else 0.0
         return not quiet or now - case.judged_at >= max(period, _QUIET_PERIOD)
 
@@ -142,6 +164,7 @@ class Watchdog:
                 fresh = self._look(case, now, self._stall_after)
             if now - case.asked_at > _ANSWER_KEPT:
                 self._suspect(case, fresh, now)
+        case.latest = fresh.snapshot
         case.attempt.update(fresh, falling=falling)
 
     def _explain(self, case: Case, now: float, waited: float) -> Verdict:
@@ -178,13 +201,12 @@ class Watchdog:
         if thorough:
             wanted = [rank for rank in culprits if not case.sampled.get(rank)]
         else:
-            wanted = culprits if now - case.sampled_at >= _SAMPLE_PERIOD else []
+            wanted = culprits if now - case.sampled_at >= SAMPLE_PERIOD else []
         if verdict.cause != "stalled" or not wanted:
             return False
-        by_pid = {process.info.pid: process for process in self.roster.processes.values() if process.gone_at is None}
         for rank in wanted:
-            process = case.seats[rank].process
-            process.stacks = stacks.take(process, by_pid, may_signal=thorough) or process.stacks
+            seat = case.seats[rank]
+            seat.process.stacks = self.stacks_of(seat, may_signal=thorough) or seat.process.stacks
             case.sampled[rank] = thorough
         case.sampled_at = now
         return True

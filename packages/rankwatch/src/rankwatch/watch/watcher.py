@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rankwatch.hookspecs import Report
+from rankwatch.exchange import Exchange
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch import policy
+from rankwatch.watch.archive import Archive
+from rankwatch.watch.attempt import identity
+from rankwatch.watch.cluster import shared_folder
+from rankwatch.watch.cluster.courier import Courier
+from rankwatch.watch.cluster.judge import Judge
+from rankwatch.watch.cluster.messages import Ruling
+from rankwatch.watch.cluster.reporter import Reporter
 from rankwatch.watch.environment import install_hint
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.folder import Run, RunFolder
+from rankwatch.watch.folder import Run
 from rankwatch.watch.roster import Roster
 from rankwatch.watch.watchdog import Case, Watchdog
 
@@ -38,6 +46,8 @@ class Voice:
 
     warn: Callable[[str], None]
     announce: Callable[[Verdict], None]
+    relay: Callable[[Verdict], None]
+    """For a verdict that another watcher has reached, and printed in full."""
 
 
 class Watcher:
@@ -45,21 +55,32 @@ class Watcher:
         self.wants_end = False
         self.is_hung = False
         """A proven fault has ranks waiting."""
+        self.is_relaying = False
+        """Its last verdict is another watcher's."""
         self.watchdog = Watchdog(Roster(spool, owned=True), plugins, options.stall_after)
+        self.watchdog.hearsay = self._hearsay
         self._options = options
-        self._plugins = plugins
         self._voice = voice
-        self._folder = RunFolder(options.folder)
-        self._run = Run(spool=str(spool or ""), stall_after=options.stall_after)
+        self._kill_after = math.inf if options.kill_after is None else options.kill_after
+        self._archive = Archive(options.folder, Run("", str(spool or ""), options.stall_after), plugins, voice.warn)
+        exchanges = plugins.call("rankwatch_open_exchange", expect=Exchange, folder=options.folder)
+        self._courier = Courier(
+            exchanges[0] if exchanges else shared_folder.rankwatch_open_exchange(options.folder),
+            self._archive,
+            lambda earlier: Judge(earlier, self._archive, plugins, options.stall_after, voice.announce),
+            self._fail,
+            self._kill_after if options.kill else None,
+        )
+        self._reporter = Reporter(self.watchdog)
         self._on_top: Case | None = None
+        self._relayed: object = None
         self._lacks_since: float | None = None
         self._failure = ""
-        self._has_warned_of_disk = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._loop, daemon=True)
-        self._on_disk(lambda: self._folder.open(self._run))
 
     def start(self) -> None:
+        self._courier.start()
         self._thread.start()
 
     def finish(self) -> Verdict:
@@ -68,18 +89,28 @@ class Watcher:
         self._thread.join(30)
         if not self._thread.is_alive():
             self._guarded(lambda: self.watchdog.tick(last=True))
-        self._run = replace(self._run, spool="")
+            self._guarded(lambda: self._report(last=True))
+        self._archive.run = replace(self._archive.run, spool="")
+        shared = self._courier.finish()
+        verdict = self._conclude(shared)
+        self._archive.drain()
+        return verdict
+
+    def _conclude(self, shared: Verdict | None) -> Verdict:
         current = self.watchdog.current()
         earlier = []
         for case in self.watchdog.cases:
-            if case is not current and case.attempt.finding and case.world.seats:
+            if case is not current and case.attempt.finding and case.world.seats and not (shared and case.is_partial):
                 verdict = case.attempt.finding.verdict
                 if not case.closed:
                     self._publish(case, final=True)
-                earlier += [f"attempt {case.name}: {verdict.summary}"] if verdict.is_fault else []
-        if current:
-            return self._publish(current, final=True, on_top=True, notes=tuple(earlier[-3:]))
-        return self._store(self.watchdog.nothing_seen(), self._new_attempt(), (), final=True, on_top=True)
+                earlier += [f"attempt {self._archive.name_of(case)}: {verdict.summary}"] if verdict.is_fault else []
+        finding = current.attempt.finding if current else None
+        stamped = self._stamp(finding or self.watchdog.nothing_seen(), tuple(earlier[-3:]), final=True)
+        is_others = self._courier.has_company and (current is None or current.is_partial)
+        self._archive.put(current, stamped, on_top=True, if_absent=is_others and shared is not None)
+        self.is_relaying = is_others and shared is not None and not self._courier.is_judge
+        return shared if is_others and shared else stamped.verdict
 
     def _loop(self) -> None:
         pause = _PERIOD
@@ -87,21 +118,29 @@ class Watcher:
             before = time.thread_time()
             self._guarded(self._tick)
             pause = min(max(_PERIOD, (time.thread_time() - before) / _DUTY), _LONGEST_PERIOD)
-            if any(case.attempt.is_pending and not case.closed for case in self.watchdog.cases):
+            is_pending = any(case.attempt.is_pending and not case.closed for case in self.watchdog.cases)
+            if is_pending or self._courier.ruling.wants_parcels:
                 pause = _PERIOD
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
-            if not self._failure:
-                self._failure = f"the watcher stopped on {type(error).__name__}: {error}"
-                self._voice.warn(f"{self._failure}; the job runs on unwatched")
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failure:
+            self._failure = f"the watcher stopped on {type(error).__name__}: {error}"
+            self._voice.warn(f"{self._failure}; the job runs on unwatched")
+            self._courier.halt()
 
     def _tick(self) -> None:
         self.watchdog.tick()
         closed, current, now = self.watchdog.close_finished(), self.watchdog.current(), time.monotonic()
-        for case in self.watchdog.cases:
+        self._report()
+        is_in_touch = self._courier.is_in_touch
+        own = [case for case in self.watchdog.cases if not (case.is_partial and is_in_touch)]
+        for case in own:
             finding, news = case.attempt.finding, case.attempt.has_news(now)
             takes_over = case is current and self._on_top not in (None, case) and not case.attempt.is_pending
             if finding and case.world.seats and (news or takes_over or case in closed):
@@ -109,15 +148,46 @@ class Watcher:
                 if news:
                     case.attempt.announced = verdict
                     self._voice.announce(verdict)
-            if finding and case.closed and case is not current and not finding.verdict.is_fault:
-                case.attempt.finding = replace(finding, journals={})
-        live = [
-            case for case in self.watchdog.cases if case.attempt.announced and not self.watchdog.is_superseded(case)
-        ]
-        self.is_hung = any(case.attempt.is_hung for case in live)
-        if self._options.kill and any(policy.should_end(case, now, self._options.kill_after) for case in live):
+        for case in self.watchdog.cases:
+            finding = case.attempt.finding
+            if finding and case.closed and case is not current and not finding.verdict.is_fault and finding.journals:
+                case.attempt.finding = replace(finding, journals={}, snapshot=replace(finding.snapshot, ranks={}))
+        live = [case for case in own if case.attempt.announced and not self.watchdog.is_superseded(case)]
+        ruling = self._courier.ruling if is_in_touch else Ruling()
+        self._relay(ruling)
+        self.is_hung = ruling.is_hung or any(case.attempt.is_hung for case in live)
+        if self._options.kill and (self._obeys(ruling) or any(self._should_end(case, now) for case in live)):
             self.wants_end = True
         self._warn_of_lacks(now)
+
+    def _report(self, *, last: bool = False) -> None:
+        ruling = self._courier.ruling if self._courier.has_company else None
+        self._courier.send(self._reporter.report(ruling, self._notes(is_short=not self.watchdog.cases), last=last))
+
+    def _relay(self, ruling: Ruling) -> None:
+        verdict = ruling.verdict
+        said = (ruling.attempt, identity(verdict)) if verdict and verdict.is_fault else None
+        if verdict and said != self._relayed:
+            is_withdrawal = isinstance(self._relayed, tuple) and self._relayed[0] == ruling.attempt
+            if not self._courier.is_judge and (said or is_withdrawal):
+                self._voice.relay(verdict)
+            self._relayed = said
+
+    def _hearsay(self) -> Verdict | None:
+        ruling = self._courier.ruling
+        return ruling.verdict if ruling.verdict and ruling.verdict.is_fault else ruling.suspicion
+
+    def _obeys(self, ruling: Ruling) -> bool:
+        """Only as far as this watcher's own flags go."""
+        is_allowed = ruling.verdict is not None and (ruling.verdict.proven or self._kill_after < math.inf)
+        return ruling.should_end and is_allowed
+
+    def _should_end(self, case: Case, now: float) -> bool:
+        processes = [seat.process for seat in case.seats.values()]
+        gone = [process.gone_at for process in processes]
+        gone_at = None if None in gone else max(filter(None, gone), default=now)
+        restarts_left = any(process.info.restarts_left for process in processes)
+        return policy.should_end(case.attempt, now, self._kill_after, gone_at=gone_at, restarts_left=restarts_left)
 
     def _warn_of_lacks(self, now: float) -> None:
         """Not at once: a launcher may import the framework in a Python of its own."""
@@ -128,37 +198,21 @@ class Watcher:
                 for lack in self.watchdog.roster.lacks():
                     self._voice.warn(f"no rank has attached. {install_hint(*lack)}")
 
-    def _publish(self, case: Case, *, final: bool, on_top: bool = False, notes: tuple[str, ...] = ()) -> Verdict:
+    def _publish(self, case: Case, *, final: bool, on_top: bool = False) -> Verdict:
         assert case.attempt.finding
-        case.name = case.name or self._new_attempt()
         if on_top:
             self._on_top = case
-        return self._store(case.attempt.finding, case.name, notes, final=final, on_top=on_top)
-
-    def _store(self, finding: Finding, name: str, notes: tuple[str, ...], *, final: bool, on_top: bool) -> Verdict:
-        coverage, roster = finding.verdict.coverage, self.watchdog.roster
-        lacks = roster.lacks() if coverage.seen < coverage.expected or not coverage.seen else []
-        notes = (*notes, *(install_hint(*lack) for lack in lacks), *roster.warnings(), *filter(None, [self._failure]))
-        finding = finding.stamped(name, notes, final=final)
-        reports = self._plugins.call(
-            "rankwatch_report", expect=Report, verdict=finding.verdict, snapshot=finding.snapshot
-        )
-        self._on_disk(
-            lambda: self._folder.store(finding, reports, replace(self._run, attempt=name) if on_top else None)
-        )
-        if on_top:
-            self._plugins.call("rankwatch_verdict", verdict=finding.verdict, folder=self._folder.path)
+        finding = self._stamp(case.attempt.finding, (), final=final)
+        self._archive.put(case, finding, on_top=on_top)
         return finding.verdict
 
-    def _new_attempt(self) -> str:
-        names: list[str] = []
-        self._on_disk(lambda: names.append(self._folder.new_attempt()))
-        return names[0] if names else "0"
+    def _stamp(self, finding: Finding, notes: tuple[str, ...], *, final: bool) -> Finding:
+        coverage = finding.verdict.coverage
+        own = self._notes(is_short=coverage.seen < coverage.expected or not coverage.seen)
+        return finding.stamped("", (*notes, *own, *self._courier.notes), final=final)
 
-    def _on_disk(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except OSError as error:
-            if not self._has_warned_of_disk:
-                self._has_warned_of_disk = True
-                self._voice.warn(f"cannot write to {self._folder.path} ({error.strerror}); verdicts are still printed")
+    def _notes(self, *, is_short: bool) -> tuple[str, ...]:
+        """`is_short` of ranks, for which a missing adapter may be the reason."""
+        roster = self.watchdog.roster
+        hints = [install_hint(*lack) for lack in roster.lacks()] if is_short else []
+        return (*hints, *roster.warnings(), *filter(None, [self._failure]))

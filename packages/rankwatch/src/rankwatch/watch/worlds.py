@@ -22,9 +22,13 @@ class Seat:
         return self.world is not None and self.world < max(self.process.reader.notes.joins)
 
     @property
-    def left(self) -> bool:
+    def left_at(self) -> float | None:
         join = None if self.world is None else self.process.reader.notes.joins[self.world]
-        return self.process.gone_at is not None or (join is not None and join.left_at is not None)
+        return self.process.gone_at if join is None or join.left_at is None else join.left_at
+
+    @property
+    def left(self) -> bool:
+        return self.left_at is not None
 
 
 @dataclass(eq=False)
@@ -73,7 +77,7 @@ class Worlds:
 
 def latecomers(world: World, processes: Collection[Watched]) -> dict[int, Seat]:
     """Processes that should have joined a world and have not: by their launcher's word, or as the members' siblings."""
-    if len(world.seats) in (0, world.size) or any(_has_communicated(seat) for seat in world.seats.values()):
+    if len(world.seats) in (0, world.size) or any(has_communicated(seat) for seat in world.seats.values()):
         return {}
     member = world.processes[0].info
     kin = [process for process in processes if process.info.program == member.program]
@@ -113,6 +117,21 @@ def stillborn(processes: Collection[Watched]) -> World | None:
     return World("", info.size or 0, info.started_at, seats)
 
 
+def unjoined(processes: Collection[Watched]) -> World | None:
+    """The latest launch's ranks, while none has joined. Other nodes' may be waiting for them."""
+    launched = sorted((p for p in processes if p.info.rank is not None), key=lambda p: p.info.started_at)
+    if not launched or any(p.reader.notes.joins and p.gone_at is None for p in processes):
+        return None
+    launch = [p for p in launched if p.info.launch == launched[-1].info.launch]
+    # A rank's children inherit its variables, and it is older than they are.
+    free = [p for p in launch if p.gone_at is None or ((ending := p.ending()) is None or ending.abnormal)]
+    if not free or any(process.reader.notes.joins for process in launch):
+        return None
+    info = min(free, key=lambda process: (process.gone_at is not None, process.info.started_at)).info
+    seats = {p.info.rank or 0: Seat(p, None) for p in reversed(free) if p.info.program == info.program}
+    return World("", info.size or 0, info.started_at, dict(sorted(seats.items())))
+
+
 def _is_free(process: Watched) -> bool:
     if process.gone_at is not None:
         ending = process.ending()
@@ -120,7 +139,7 @@ def _is_free(process: Watched) -> bool:
     return all(join.left_at is not None for join in process.reader.notes.joins.values())
 
 
-def _has_communicated(seat: Seat) -> bool:
+def has_communicated(seat: Seat) -> bool:
     """Then the absent ranks are running unseen, and a process that merely looks like one must not take the blame."""
     tasks = seat.process.reader.history(seat.world)
     return (

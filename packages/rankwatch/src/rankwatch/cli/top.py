@@ -1,0 +1,51 @@
+"""`rankwatch top`"""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from rankwatch.cli import console
+from rankwatch.exchange import Exchange
+from rankwatch.hookspecs import hookimpl
+from rankwatch.plugins import Plugins
+from rankwatch.report import table
+from rankwatch.watch.cluster.onlooker import Onlooker
+from rankwatch.watch.folder import UnreadableError
+
+RANKWATCH_API = 1
+
+_MOST_ROWS = 1000
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(readable=False, path_type=Path))
+@click.option("--once", is_flag=True, help="Print the table once. That is the default unless the output is a terminal.")
+@click.pass_obj
+def top(plugins: Plugins, folder: Path, once: bool) -> int:
+    """Show a running job's ranks, their last calls and how long they have waited. Ctrl-C ends it."""
+    exchange = plugins.call("rankwatch_open_exchange", expect=Exchange, folder=folder)[0]
+    onlooker, is_live = Onlooker(exchange, folder), sys.stdout.isatty() and not once
+    try:
+        while True:
+            view = onlooker.look()
+            width, height = shutil.get_terminal_size() if is_live else (None, _MOST_ROWS)
+            text = table.render(view, height - 1, width)
+            click.echo((("\x1b[H\x1b[J" if is_live else "") + text).encode(errors="backslashreplace"), nl=False)
+            if not is_live or view.has_ended:
+                return 0
+            time.sleep(view.period)
+    except (UnreadableError, OSError) as error:
+        console.error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 0
+
+
+@hookimpl
+def rankwatch_command() -> click.Command:
+    return top

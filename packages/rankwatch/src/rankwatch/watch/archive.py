@@ -1,0 +1,126 @@
+"""The thread that writes the run folder. A folder that stalls holds up nothing else."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from rankwatch.hookspecs import Report
+from rankwatch.plugins import Plugins
+from rankwatch.watch.evidence import Finding
+from rankwatch.watch.folder import VERDICT, Run, RunFolder
+
+_STALLED = 10.0
+_LONGEST_HOOK = 60.0
+
+
+class _Entry(NamedTuple):
+    finding: Finding
+    on_top: bool
+    with_reports: bool
+    if_absent: bool
+
+
+class Archive:
+    def __init__(self, path: Path, run: Run, plugins: Plugins, warn: Callable[[str], None]) -> None:
+        self.path = path
+        self.run = run
+        self.names: dict[object, str] = {}
+        """Each attempt's folder, once it has one."""
+        self._folder = RunFolder(path)
+        self._plugins = plugins
+        self._warn = warn
+        self._has_warned = self._is_busy = False
+        self._stalls_at = math.inf
+        self._queue: dict[object, _Entry] = {}
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+
+    def begin(self, *, is_new_run: bool) -> None:
+        """Nothing is written before this: an earlier run's verdict may have to be set aside."""
+        if self._thread.ident is None:
+            try:
+                if is_new_run:
+                    self._folder.open(self.run)
+            finally:
+                self._thread.start()
+
+    def put(
+        self, attempt: object, finding: Finding, *, on_top: bool, with_reports: bool = True, if_absent: bool = False
+    ) -> None:
+        """`on_top`: the folder as a whole describes this attempt. `if_absent`: unless it has a verdict already."""
+        with self._changed:
+            waiting = self._queue.pop(attempt, None)
+            with_reports |= waiting is not None and waiting.with_reports
+            self._queue[attempt] = _Entry(finding, on_top, with_reports, if_absent)
+            self._changed.notify_all()
+
+    def name_of(self, attempt: object) -> str:
+        self.drain()
+        return self.names.get(attempt, "0")
+
+    def drain(self) -> None:
+        """Wait until all is written, or the folder has stalled."""
+        with self._changed:
+            while (self._queue or self._is_busy) and self._thread.is_alive():
+                if time.monotonic() > self._stalls_at:
+                    self.give_up()
+                    return
+                self._changed.wait(0.05)
+
+    def give_up(self) -> None:
+        self._stalls_at = -math.inf
+        self.complain(OSError(0, "it does not answer"))
+
+    def complain(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(f"cannot write to {self.path} ({error.strerror}); verdicts are still printed")
+
+    def _loop(self) -> None:
+        while True:
+            with self._changed:
+                self._is_busy = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._queue)
+                attempt = next(iter(self._queue))
+                entry, self._is_busy = self._queue.pop(attempt), True
+                self._allow(_STALLED)
+            self._store(attempt, entry)
+            self._allow(math.inf)
+            del entry
+
+    def _store(self, attempt: object, entry: _Entry) -> None:
+        try:
+            if entry.if_absent and (self.path / VERDICT).exists():
+                return
+            if attempt not in self.names:
+                self.names[attempt] = self._folder.new_attempt()
+        except OSError as error:
+            self.complain(error)
+        finding = entry.finding.named(self.names.get(attempt, "0"))
+        self._allow(_LONGEST_HOOK)
+        reports = []
+        if entry.with_reports:
+            reports = self._plugins.call(
+                "rankwatch_report", expect=Report, verdict=finding.verdict, snapshot=finding.snapshot
+            )
+        self._allow(_STALLED)
+        try:
+            self._folder.store(
+                finding, reports, replace(self.run, attempt=finding.verdict.attempt) if entry.on_top else None
+            )
+        except OSError as error:
+            self.complain(error)
+        self._allow(_LONGEST_HOOK)
+        if entry.on_top and entry.with_reports:
+            self._plugins.call("rankwatch_verdict", verdict=finding.verdict, folder=self.path)
+
+    def _allow(self, seconds: float) -> None:
+        if self._stalls_at > -math.inf:
+            self._stalls_at = time.monotonic() + seconds

@@ -1,0 +1,128 @@
+"""Sorting the nodes' parts into attempts. A restart may use the same port, so parts must also have lived together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rankwatch.watch.cluster.collector import Node
+from rankwatch.watch.cluster.messages import Parcel, Part
+
+Key = tuple[str, int]
+"""A watcher's name, and its number for a part."""
+
+_SLACK = 1.0
+"""Of the nodes' clocks."""
+
+
+@dataclass(eq=False)
+class Witness:
+    """The latest on one part. Its times are on the run's clock."""
+
+    node: Node
+    part: Part
+    parcel: Parcel | None = None
+    parcel_offset: float = 0.0
+    """It stays as the parcel was decoded with."""
+
+    @property
+    def key(self) -> Key:
+        return self.node.name, self.part.number
+
+    @property
+    def began_at(self) -> float:
+        return self.part.began_at + self.node.offset
+
+    @property
+    def now(self) -> float:
+        return self.part.now + self.node.offset
+
+    @property
+    def has_stopped(self) -> bool:
+        """Nothing more is to be expected of it."""
+        return self.node.is_silent or self.node.summary.has_ended or self.part not in self.node.summary.parts
+
+    @property
+    def over_at(self) -> float:
+        if self.part.left_at is not None:
+            return self.part.left_at + self.node.offset
+        return self.now if self.has_stopped else math.inf
+
+    def update(self, node: Node, part: Part) -> None:
+        self.node, self.part = node, part
+        if (parcel := node.parcels.get(part.number)) is not self.parcel and parcel:
+            self.parcel, self.parcel_offset = parcel, node.offset
+
+
+@dataclass(eq=False)
+class SharedWorld:
+    size: int
+    program: str
+    witnesses: dict[str, Witness] = field(default_factory=dict)
+    """By watcher."""
+    first: Key = ("", 0)
+    rendezvous: str = ""
+    has_communicated: bool = False
+    over_at: float = -math.inf
+    began_at: float = math.inf
+    _ranks: set[int] = field(default_factory=set)
+
+    @property
+    def members(self) -> list[Witness]:
+        """Once calls have gone through, a process that merely looks like a rank is none."""
+        return [one for one in self.witnesses.values() if one.part.rendezvous or not self.has_communicated]
+
+    def admits(self, new: Witness) -> bool:
+        part = new.part
+        is_taken = new.node.name in self.witnesses or any(brief.rank in self._ranks for brief in part.ranks)
+        if part.size != self.size or is_taken:
+            return False
+        if part.rendezvous and self.rendezvous:
+            together = new.began_at < self.over_at + _SLACK and self.began_at < new.over_at + _SLACK
+            return part.rendezvous == self.rendezvous and together
+        return part.program == self.program and not (self.has_communicated or part.has_communicated)
+
+    def add(self, new: Witness) -> None:
+        self.witnesses[new.node.name] = new
+        self.first = self.first if self.first[0] else new.key
+        self.rendezvous = self.rendezvous or new.part.rendezvous
+        self.has_communicated |= new.part.has_communicated
+        self.began_at, self.over_at = min(self.began_at, new.began_at), max(self.over_at, new.over_at)
+        self._ranks.update(brief.rank for brief in new.part.ranks)
+
+    def refresh(self, kept: Iterable[Witness]) -> None:
+        self.witnesses, self._ranks, self.over_at = {}, set(), -math.inf
+        for witness in kept:
+            self.add(witness)
+
+
+class SharedWorlds:
+    def __init__(self) -> None:
+        self.all: list[SharedWorld] = []
+        self._witnesses: dict[Key, Witness] = {}
+
+    def sort(self, nodes: Iterable[Node]) -> None:
+        new, by_name = [], {node.name: node for node in nodes}
+        for witness in self._witnesses.values():
+            witness.node = by_name.get(witness.node.name, witness.node)
+        for node in by_name.values():
+            for part in node.summary.parts:
+                if (key := (node.name, part.number)) not in self._witnesses and not part.is_whole:
+                    new.append(self._witnesses.setdefault(key, Witness(node, part)))
+                if key in self._witnesses:
+                    self._witnesses[key].update(node, part)
+        for world in self.all:
+            world.refresh([one for one in world.witnesses.values() if _belongs(one)])
+        self.all = [world for world in self.all if world.witnesses]
+        for witness in sorted(new, key=lambda one: (one.part.number, one.began_at)):
+            if (home := next((world for world in reversed(self.all) if world.admits(witness)), None)) is None:
+                self.all.append(home := SharedWorld(witness.part.size, witness.part.program))
+            home.add(witness)
+        self.all.sort(key=lambda world: world.began_at)
+
+
+def _belongs(witness: Witness) -> bool:
+    """Processes that had joined nothing give way to their world, unless they have failed."""
+    part = witness.part
+    return not part.is_whole and bool(part.rendezvous or part.is_falling or part in witness.node.summary.parts)

@@ -1,0 +1,199 @@
+"""The body of a parcel: ranks' states, with each group and stack written once."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from rankwatch.journal.layout import STATES
+from rankwatch.snapshot import Ending, Head, History, RankState, ThreadStack, Timings
+from rankwatch.stack import Frame, Raised, Stack
+from rankwatch.task import Channel, CommTask, GroupInfo, Label
+from rankwatch.watch.cluster import messages
+
+_MOST_MEMBERS = 1 << 20
+_STATE_NUMBERS = {state: number for number, state in enumerate(STATES)}
+
+_Runs = tuple[tuple[int, int, int], ...]
+"""Members as ranges: start, stop and step."""
+_Channel = tuple[str, str, int, int, int]
+
+
+class _Task(Struct, array_like=True, gc=False):
+    op: str
+    group: int
+    seq: int
+    state: int
+    arguments: tuple[str, str, int, str, int, int, int, tuple[int, ...], tuple[int, ...], int, int, int]
+    """CommTask's fields from `backend` to `digest`."""
+    stack: int
+    waits_at: int
+    handling: Raised | None
+    main_thread: bool
+    thread: int
+    issued_at: float
+    awaited_at: float | None
+    changed_at: float
+    waiting: tuple[bool, bool, int, bool, int, int]
+    """Those from `blocked` to `fence_index`."""
+    labels: dict[str, Label]
+
+
+class _Rank(Struct, array_like=True):
+    rank: int
+    tasks: list[_Task]
+    heads: list[tuple[_Channel, int, int]]
+    groups: list[int]
+    closed: dict[str, float]
+    process: tuple[str, int, bool, bool, float, int | None]
+    """RankState's fields from `host` to `free_threads`."""
+    polled_at: float
+    stopped: bool
+    told_to_end_at: float | None
+    ending: Ending | None
+    stacks: tuple[ThreadStack, ...]
+    timings: list[tuple[_Channel, int, bytes, bytes, list[int], float]]
+
+
+class _Body(Struct, array_like=True):
+    frames: list[tuple[str, int, str]]
+    stacks: list[list[int]]
+    groups: list[tuple[str, _Runs, int | None, int, str, int]]
+    ranks: list[_Rank]
+    uncounted: frozenset[str]
+    sources: dict[str, str]
+
+
+class Detail(NamedTuple):
+    states: Sequence[RankState]
+    uncounted: frozenset[str] = frozenset()
+    sources: Mapping[str, str] = {}
+
+
+class Packer:
+    """It remembers groups' members, which are dear to go through in a large world."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, _Runs] = {}
+
+    def pack(self, detail: Detail) -> bytes:
+        self._frames: dict[Frame, int] = {}
+        self._stacks: dict[Stack, int] = {}
+        self._stack_ids: dict[int, int] = {}
+        self._groups: dict[tuple[str, _Runs, int | None, int, str, int], int] = {}
+        ranks = [self._rank(state) for state in detail.states]
+        stacks = [[self._frames.setdefault(frame, len(self._frames)) for frame in stack] for stack in self._stacks]
+        frames = [(frame.file, frame.line, frame.function) for frame in self._frames]
+        return messages.encode(_Body(frames, stacks, list(self._groups), ranks, detail.uncounted, dict(detail.sources)))
+
+    def _rank(self, state: RankState) -> _Rank:
+        timings = [
+            (channel, first, _bytes("f", seconds), _bytes("H", places), [*map(self._stack, stacks)], span)
+            for channel, (first, seconds, places, stacks, span) in (state.timings or {}).items()
+        ]  # fmt: skip
+        return _Rank(
+            state.rank, [*map(self._task, state.tasks)], [(channel, *head) for channel, head in state.heads.items()],
+            [*map(self._group, state.groups)], dict(state.closed),
+            (state.host, state.pid, state.complete, state.overflowed, state.steady_for, state.free_threads),
+            state.polled_at, state.stopped, state.told_to_end_at, state.ending, state.stacks, [*timings],
+        )  # fmt: skip
+
+    def _task(self, t: CommTask) -> _Task:
+        return _Task(
+            t.op, self._group(t.group) if t.group else -1, t.seq, _STATE_NUMBERS[t.state],
+            (t.backend, t.dtype, t.count, t.reduce_op, t.root, t.peer, t.tag, t.send_splits, t.recv_splits,
+             t.world, t.index, t.digest),
+            self._stack(t.stack), self._stack(t.waits_at), t.handling, t.main_thread, t.thread,
+            t.issued_at, t.awaited_at, t.changed_at,
+            (t.blocked, t.timed, t.stream, t.batched, t.fence_stream, t.fence_index), dict(t.labels),
+        )  # fmt: skip
+
+    def _stack(self, stack: Stack) -> int:
+        if id(stack) not in self._stack_ids:
+            self._stack_ids[id(stack)] = self._stacks.setdefault(stack, len(self._stacks))
+        return self._stack_ids[id(stack)]
+
+    def _group(self, group: GroupInfo) -> int:
+        if group.key not in self._runs:
+            self._runs[group.key] = _as_runs(group.members)
+        row = (group.name, self._runs[group.key], group.ordinal, group.generation, group.description)
+        return self._groups.setdefault((*row, self._stack(group.stack)), len(self._groups))
+
+
+class Unpacker:
+    """Equal groups and stacks of different nodes become one object."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[tuple[tuple[str, int, str], ...], Stack] = {}
+        self._members: dict[_Runs, tuple[int, ...]] = {}
+        self._groups: dict[object, GroupInfo] = {}
+
+    def unpack(self, data: bytes, offset: float) -> Detail:
+        """Each time moves by `offset`. Raises Damaged."""
+        body = messages.decode(data, _Body)
+        try:
+            stacks = [self._stack(tuple(body.frames[number] for number in stack)) for stack in body.stacks]
+            groups = [self._group(*row[:5], stacks[row[5]]) for row in body.groups]
+            states = [_state(rank, stacks, groups, offset) for rank in body.ranks]
+        except (IndexError, ValueError, OverflowError) as error:
+            raise messages.Damaged("is damaged") from error
+        return Detail(states, body.uncounted, body.sources)
+
+    def _stack(self, frames: tuple[tuple[str, int, str], ...]) -> Stack:
+        if frames not in self._stacks:
+            self._stacks[frames] = tuple(Frame(*frame) for frame in frames)
+        return self._stacks[frames]
+
+    def _group(
+        self, name: str, runs: _Runs, ordinal: int | None, generation: int, description: str, stack: Stack
+    ) -> GroupInfo:
+        if (key := (name, runs, ordinal, generation, description, id(stack))) not in self._groups:
+            if runs not in self._members:
+                if sum(len(range(*run)) for run in runs) > _MOST_MEMBERS:
+                    raise ValueError
+                self._members[runs] = tuple(member for run in runs for member in range(*run))
+            self._groups[key] = GroupInfo(name, self._members[runs], ordinal, generation, description, stack)
+        return self._groups[key]
+
+
+def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], offset: float) -> RankState:
+    tasks = History(
+        CommTask(
+            r.rank, t.op, groups[t.group] if t.group >= 0 else None, t.seq, STATES[t.state], *t.arguments,
+            stacks[t.stack], stacks[t.waits_at], t.handling, t.main_thread, t.thread, t.issued_at + offset,
+            None if t.awaited_at is None else t.awaited_at + offset, t.changed_at + offset, *t.waiting, t.labels,
+        )
+        for t in r.tasks
+    )  # fmt: skip
+    timings = {}
+    for channel, first, seconds, places, numbers, span in r.timings:
+        own = Timings(first, array.array("f", seconds), array.array("H", places), [stacks[n] for n in numbers], span)
+        if len(own.seconds) != len(own.places) or max(own.places) >= len(numbers):
+            raise ValueError
+        timings[Channel(*channel)] = own
+    return RankState(
+        r.rank, tasks, {Channel(*channel): Head(seq, digest) for channel, seq, digest in r.heads},
+        tuple(groups[number] for number in r.groups), {key: at + offset for key, at in r.closed.items()}, *r.process,
+        r.polled_at + offset, r.stopped, None if r.told_to_end_at is None else r.told_to_end_at + offset,
+        r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings,
+    )  # fmt: skip
+
+
+def _bytes(code: str, values: Iterable[float]) -> bytes:
+    return array.array(code, values).tobytes()
+
+
+def _as_runs(members: Sequence[int]) -> _Runs:
+    runs, start = [], 0
+    while start < len(members):
+        end = start + 1
+        step = members[end] - members[start] if end < len(members) else 1
+        while step and end < len(members) and members[end] - members[end - 1] == step:
+            end += 1
+        runs.append((members[start], members[end - 1] + (step or 1), step or 1))
+        start = end
+    return tuple(runs)

@@ -1,0 +1,95 @@
+"""What a watcher picks from its ranks' states, to send to the judge."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from rankwatch.diagnose import stragglers, waits, wording
+from rankwatch.snapshot import RankState, Snapshot
+from rankwatch.task import ANY, State
+from rankwatch.text import shorten, spell_labels
+from rankwatch.watch.cluster.detail import Detail
+from rankwatch.watch.cluster.messages import Brief
+from rankwatch.watch.watchdog import IMPATIENCE
+
+_STUCK = 0.7
+_MOST_MARKED = 256
+_MOST_OPEN = 64
+_MOST_TIMED = 4
+_MOST_SOURCES = 8
+_WIDEST = 120
+
+
+def brief(state: RankState) -> Brief:
+    awaited = [task for task in state.history.unfinished if task.awaited_at is not None and not state.ending]
+    awaited = [task for task in awaited if not waits.is_listener(task)]
+    task = awaited[0] if awaited else state.tasks[-1] if state.tasks else None
+    status = "stopped" if state.stopped else "waiting" if awaited else "running" if task else "starting"
+    if ending := state.ending:
+        status = ending.signal or ("vanished" if ending.vanished else f"exit {ending.exit_code or 0}")
+    call = where = ""
+    if task:
+        call = f"{task.spelled} on {wording.group_name(task.group)}" + (f", call {task.seq:,}" if task.seq else "")
+        where = wording.where(task.stack) + spell_labels(task.labels)
+    clock = (awaited[0].awaited_at if awaited else None, state.steady_for, state.polled_at, state.free_threads)
+    return Brief(state.rank, status, shorten(call, _WIDEST), shorten(where, _WIDEST), *clock)
+
+
+def is_stuck(snapshot: Snapshot, state: RankState) -> bool:
+    """Whether a wait has lasted long enough for the judge to look. One that the rank works beside gets longer."""
+    patience = _STUCK if state.steady_for >= _STUCK else min(IMPATIENCE, snapshot.stall_after)
+    return bool(waits.waits(snapshot, state, patience))
+
+
+def marks(snapshot: Snapshot) -> dict[bytes, tuple[int, ...]]:
+    """Digests at round sequence numbers, of which two nodes share one though they report at different instants."""
+    found: dict[bytes, tuple[int, ...]] = {}
+    for state in snapshot.ranks.values():
+        for channel, tasks in state.history.numbered.items():
+            last = tasks[state.history.counts[channel]]
+            others = (last.peer,) if last.is_message else last.group.members if last.group else ()
+            if channel.group in snapshot.uncounted or all(other in snapshot.ranks or other == ANY for other in others):
+                continue
+            key = hashlib.blake2b(ascii(tuple(channel)).encode(), digest_size=8).digest()
+            if key not in found and len(found) < _MOST_MARKED:
+                top = last.seq - (last.state is State.ISSUED)
+                marked = (tasks.get(seq) for seq in {top >> bits << bits for bits in range(12)})
+                pairs = ((task.seq, task.digest) for task in marked if task and task.state is not State.ISSUED)
+                found[key] = (state.rank, *(number for pair in pairs for number in pair))
+    return found
+
+
+def depth(size: int) -> int:
+    """How many recent tasks each rank sends. The judge asks a few ranks for more."""
+    return max(8, min(256, 32768 // size))
+
+
+def detail(snapshot: Snapshot, deep: Collection[int], *, timed: bool) -> Detail:
+    states = [_excerpt(state, snapshot.size, state.rank in deep, timed) for state in snapshot.ranks.values()]
+    files = dict.fromkeys(file for state in states if state.rank in deep for file in _files(state))
+    sources = {file: text for file in list(files)[:_MOST_SOURCES] if (text := snapshot.sources.get(file)) is not None}
+    return Detail(states, snapshot.uncounted, sources)
+
+
+def _excerpt(state: RankState, size: int, is_deep: bool, timed: bool) -> RankState:
+    timings = stragglers.timings(state, max(32, min(1024, (1 << 19) // size))) if timed else {}
+    busiest = sorted(timings, key=lambda channel: -len(timings[channel].seconds))[:_MOST_TIMED]
+    state = replace(state, tasks=state.history, timings={channel: timings[channel] for channel in busiest})
+    if is_deep:
+        return state
+    most, history = depth(size), state.history
+    kept = {task.index: task for task in (*history.unfinished[:_MOST_OPEN], *history.failed[:4], *history[-most:])}
+    # Every rank declares every group of PyTorch's and Paddle's, member or not.
+    used = {channel.group for channel in state.heads}
+    groups = [group for group in state.groups[: -2 * most] if group.key in used] + list(state.groups[-2 * most :])
+    keys = {group.key for group in groups}
+    closed = {key: at for key, at in state.closed.items() if key in keys}
+    return replace(state, tasks=tuple(kept[index] for index in sorted(kept)), groups=tuple(groups), closed=closed)
+
+
+def _files(state: RankState) -> Iterator[str]:
+    stacks = [state.ending.stack if state.ending else (), *(thread.stack for thread in state.stacks)]
+    stacks += (task.stack for task in reversed(state.tasks[-16:]))
+    return (frame.file for stack in stacks for frame in reversed(stack) if frame.is_user)

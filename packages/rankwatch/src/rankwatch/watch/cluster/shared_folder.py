@@ -1,0 +1,62 @@
+"""The built-in exchange: files in the run folder. It needs no lock and no mapping, which network file systems lack."""
+
+from __future__ import annotations
+
+import os
+import stat
+import uuid
+from pathlib import Path
+
+from rankwatch.exchange import Exchange
+from rankwatch.hookspecs import hookimpl
+
+RANKWATCH_API = 1
+
+NAME = "exchange"
+
+
+class SharedFolder(Exchange):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._draft = f".{uuid.uuid4().hex}"
+
+    def put(self, name: str, data: bytes) -> None:
+        path = self._path / name
+        draft = path.with_name(self._draft)
+        try:
+            draft.write_bytes(data)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(data)
+        draft.replace(path)
+
+    def get(self, name: str, most: int) -> bytes | None:
+        try:
+            descriptor = os.open(os.path.join(self._path, name), os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return None
+        try:
+            status = os.fstat(descriptor)
+            return os.read(descriptor, min(most, status.st_size)) if stat.S_ISREG(status.st_mode) else b""
+        finally:
+            os.close(descriptor)
+
+    def names(self, prefix: str) -> list[str]:
+        try:
+            return [name for name in os.listdir(self._path / prefix) if not name.startswith(".")]
+        except FileNotFoundError:
+            return []
+
+    def claim(self, name: str) -> bool:
+        """The server decides who has made a directory."""
+        (self._path / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (self._path / name).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+
+@hookimpl(trylast=True)
+def rankwatch_open_exchange(folder: Path) -> Exchange:
+    return SharedFolder(folder / NAME)

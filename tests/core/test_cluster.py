@@ -1,0 +1,173 @@
+"""One job under several watchers, on the toy framework."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import toys
+from nodes import Nodes
+from watched import KILL, RANKWATCH, SUPPORT, rankwatch, until
+
+BY_NODE, BY_RANK = ("0 1", "2 3"), ("0", "1", "2", "3")
+HANGS = toys.HANGS.replace("(1, 2)", "(3, 2)")
+PAUSE = "print('ready', flush=True)\nwhile not os.path.exists('go'):\n    time.sleep(0.01)\n"
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    with Nodes(tmp_path) as nodes:
+        yield nodes
+
+
+def start(nodes, body, *flags, layout=BY_NODE, before="", **options):
+    toys.job(nodes.scratch, body)
+    job = nodes.scratch / "job.py"
+    job.write_text(job.read_text().replace("toy.init()", f"{before}\ntoy.init()"))
+    for ranks in layout:
+        env = toys.env(*options.get("plugins", ()), RANKS_HERE=ranks, MASTER_PORT="1")
+        command = options.get("command", [sys.executable, SUPPORT / "launcher.py", 4, "job.py"])
+        nodes.start(command, *flags, env=env, watcher=options.get("watcher", RANKWATCH))
+
+
+def test_fault_on_another_node_ends_the_job_on_all_and_each_says_why(nodes):
+    start(nodes, HANGS, *KILL)
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("skipped", [3])
+    judge, other = nodes.runs
+    assert nodes.line.endswith("# !") and "Cause: skipped" in judge.err
+    assert set(other.err.splitlines()) == {f"rankwatch: {nodes.verdict['summary']}"}
+    assert not judge.leftovers and not other.leftovers
+
+
+def test_a_wrapper_for_each_rank_and_an_earlier_run_in_the_folder(nodes):
+    start(nodes, HANGS, *KILL, layout=BY_RANK)
+    assert nodes.wait() == [3] * 4
+    nodes.assert_verdict("skipped", [3])
+    first = nodes.verdict
+    with Nodes(nodes.scratch) as again:
+        for path in nodes.scratch.glob("meet-*"):
+            path.unlink()
+        start(again, toys.HEALTHY, *KILL, layout=BY_RANK)
+        assert again.wait() == [0] * 4
+        again.assert_verdict("none", [], proven=False)
+    assert json.loads(rankwatch("analyze", nodes.folder / "attempts" / "1", "--json").stdout) == first
+
+
+def test_stalled_rank_on_another_node_gets_its_stack(nodes):
+    start(nodes, toys.STALLS.replace("== 1", "== 2"), "--stall-after", 2, *KILL)
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("stalled", [2], proven=False)
+    assert nodes.line.endswith("# !")
+
+
+def test_node_whose_ranks_fail_before_they_join_is_named(nodes):
+    start(nodes, toys.HEALTHY, before="if toy.rank == 2:\n    time.sleep(1); open('absent')  # !")
+    until(lambda: nodes.verdict and nodes.verdict["cause"] != "none", "verdict")
+    assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("died", [2]) and nodes.line.endswith("# !")
+
+
+def test_calls_that_differ_between_nodes_are_found_though_no_rank_waits(nodes):
+    body = """
+    toy._meet = lambda what: time.sleep(0.002)
+    for step in range(100_000):
+        toy.collective("all_reduce", 1 + ((toy.rank, step) == (3, 700)))  # !
+    """
+    start(nodes, body, *KILL, layout=("0 1 2", "3"))
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("mismatch", [3])
+    assert nodes.line.endswith("# !")
+
+
+def test_judge_that_is_killed_alone_blames_no_one_and_another_takes_over(nodes):
+    start(nodes, PAUSE + toys.HEALTHY + HANGS, "--stall-after", 1, *KILL, layout=("0", "1 2", "3"))
+    until(lambda: nodes.board.watchers == 3 and all("ready" in run.out for run in nodes.runs), "start")
+    nodes.runs[0].process.kill()
+    until(lambda: nodes.board.term > 1, "new judge")
+    assert nodes.verdict is None
+    (nodes.scratch / "go").touch()
+    assert nodes.wait()[1:] == [3, 3]
+    nodes.assert_verdict("skipped", [3], seen=3)
+    assert any("the watcher of rank 0" in note for note in nodes.verdict["notes"])
+
+
+def test_node_that_ends_first_has_a_verdict_and_the_last_makes_it_final(nodes):
+    start(nodes, toys.HEALTHY + "if toy.rank == 3:\n    " + PAUSE.replace("\n", "\n    "))
+    assert nodes.runs[0].wait().status == 0
+    assert (nodes.verdict["cause"], nodes.verdict["final"]) == ("none", False)
+    (nodes.scratch / "go").touch()
+    assert nodes.wait() == [0, 0]
+    nodes.assert_verdict("none", [], proven=False)
+
+
+def test_top_shows_each_rank_and_names_the_files_that_it_passes_over(nodes):
+    start(nodes, "import rankwatch; rankwatch.label(phase='\\x1b[2J')\n" + toys.STALLS)
+    summaries = until(lambda: nodes.board.watchers == 2 and nodes.folder / "exchange" / "1" / "nodes", "summaries")
+    (summaries / "half").write_bytes(next(summaries.glob("[!.]*")).read_bytes()[:20])
+    (summaries / "for\x1beign").write_text("{}")
+    with open(summaries / "huge", "wb") as file:
+        file.truncate(1 << 30)
+    shown = until(lambda: (text := rankwatch("top", nodes.folder).stdout).count("waiting") == 3 and text, "waits")
+    rows = [line.split() for line in shown.splitlines() if line[:1].isdigit()]
+    assert shown.startswith("4 of 4 ranks, 2 watchers") and "\x1b" not in shown
+    assert [(row[0], row[2]) for row in rows[1:]] == [
+        ("0", "waiting"),
+        ("1", "running"),
+        ("2", "waiting"),
+        ("3", "waiting"),
+    ]
+    assert all(
+        words in shown for words in ("half is cut short", "eign is not a watcher's", "huge is larger than 16 MB")
+    )
+    assert not any(run.warnings for run in nodes.runs)
+
+
+def test_top_on_a_folder_that_is_no_run(tmp_path):
+    done = rankwatch("top", tmp_path)
+    assert done.returncode == 2 and "has no watcher's summaries" in done.stderr
+
+
+def test_folder_that_vanishes_is_made_again(nodes):
+    start(nodes, PAUSE + HANGS, *KILL)
+    until(lambda: nodes.board.watchers == 2, "start")
+    nodes.folder.rename(nodes.scratch / "gone")
+    shutil.rmtree(nodes.scratch / "gone")
+    (nodes.scratch / "go").touch()
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("skipped", [3])
+
+
+def test_folder_that_stalls_holds_up_neither_the_job_nor_its_status(nodes):
+    stall = """
+import os, sys, time, rankwatch.cli.main as main
+def audit(event, arguments):
+    if event in ("open", "os.mkdir", "os.listdir") and "/run/" in str(arguments[0]) and os.path.exists("go"):
+        time.sleep(600)
+sys.addaudithook(audit)
+main.main()
+"""
+    start(nodes, PAUSE + toys.HEALTHY, watcher=[sys.executable, "-c", stall])
+    until(lambda: nodes.board.watchers == 2, "start")
+    (nodes.scratch / "go").touch()
+    assert nodes.wait() == [0, 0]
+    for run in nodes.runs:
+        assert run.out.count("done") == 2 and len(run.warnings) == 1 and "does not answer" in run.warnings[0]
+
+
+def test_exchange_that_shows_changes_late_gives_the_same_verdict(nodes):
+    source = """
+    import time
+    from rankwatch.watch.cluster.shared_folder import SharedFolder
+    class Cached(SharedFolder):
+        held = {}
+        def get(self, name, most):
+            if time.monotonic() > self.held.get(name, (0,))[0]:
+                self.held[name] = (time.monotonic() + 1.5, super().get(name, most))
+            return self.held[name][1]
+    @hookimpl
+    def rankwatch_open_exchange(folder): return Cached(folder / "exchange")
+    """
+    plugin = toys.install_plugin(nodes.scratch / "plugin", "rankwatch.tools", source)
+    start(nodes, HANGS, "--on-fault", "kill", plugins=[plugin])
+    assert nodes.wait() == [3, 3]
+    assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("skipped", [3])
