@@ -107,7 +107,10 @@ def test_top_shows_each_rank_and_names_the_files_that_it_passes_over(nodes):
     (summaries / "for\x1beign").write_text("{}")
     with open(summaries / "huge", "wb") as file:
         file.truncate(1 << 30)
-    shown = until(lambda: (text := rankwatch("top", nodes.folder).stdout).count("waiting") == 3 and text, "waits")
+    shown = until(
+        lambda: (text := rankwatch("top", nodes.folder).stdout).count("all_reduce") == 3 and "running" in text and text,
+        "waits",
+    )
     rows = [line.split() for line in shown.splitlines() if line[:1].isdigit()]
     assert shown.startswith("4 of 4 ranks, 2 watchers") and "\x1b" not in shown
     assert [(row[0], row[2]) for row in rows[1:]] == [

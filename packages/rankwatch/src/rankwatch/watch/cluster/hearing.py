@@ -78,7 +78,9 @@ class Hearing:
         testimony = Testimony(reported, [self._statement(one, one.key in current, now) for one in members])
         has_judged = self._judge(testimony, members, now, falling=falling, is_settled=is_settled, last=last)
         cost = time.thread_time() - before
-        is_standing = self.attempt.announced is not None and self.attempt.is_hung and not self.attempt.is_pending
+        is_standing = self.attempt.verdict.proven and not (
+            self.attempt.is_pending or self.attempt.verdict.provisional or falling
+        )
         self._next_look = now + (max(1.0, cost / _STANDING_DUTY) if is_standing else cost / _DUTY) * has_judged
         was_round, self._round_is_open = self._round_is_open, self._round_is_open and not has_judged
         return was_round and has_judged

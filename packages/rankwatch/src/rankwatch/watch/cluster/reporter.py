@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from rankwatch.watch.watchdog import Case, Watchdog
 
 _MOST_PARTS = 4
 _MOST_DEEP = 2
+_DUTY = 0.05
 
 
 class Outbox(NamedTuple):
@@ -33,6 +35,7 @@ class _Entry:
     snapshot: Snapshot | None = None
     state: int = 0
     round: float = 0.0
+    next_parcel: float = 0.0
     inquiry: Inquiry | None = None
     stacks: dict[int, tuple[ThreadStack, ...]] = field(default_factory=dict)
 
@@ -82,7 +85,7 @@ class Reporter:
         marks = {}
         if case.is_partial and (ruling or last):
             marks = entry.part.marks if entry.part and entry.part.marks and not has_changed else excerpts.marks(seen)
-            self._pack(entry, case, seen, ruling or Ruling(), is_troubled or last or left_at is not None, is_troubled)
+            self._pack(entry, case, seen, ruling or Ruling(), last or left_at is not None, is_troubled)
         gone = [seat.process.gone_at for seat in seats]
         entry.part = Part(
             entry.number,
@@ -104,7 +107,9 @@ class Reporter:
             any(seat.process.info.restarts_left for seat in seats),
         )
 
-    def _pack(self, entry: _Entry, case: Case, seen: Snapshot, ruling: Ruling, offers: bool, is_troubled: bool) -> None:
+    def _pack(
+        self, entry: _Entry, case: Case, seen: Snapshot, ruling: Ruling, is_over: bool, is_troubled: bool
+    ) -> None:
         inquiry = ruling.inquiry if ruling.inquiry and not seen.ranks.keys().isdisjoint(ruling.inquiry.ranks) else None
         if inquiry != entry.inquiry:
             entry.inquiry, entry.state = inquiry, entry.state + 1
@@ -114,9 +119,12 @@ class Reporter:
                 rank: self._watchdog.stacks_of(case.seats[rank], may_signal=may_signal) or entry.stacks.get(rank, ())
                 for rank in wanted
             }
-        is_asked, entry.round = ruling.wants_parcels or ruling.round != entry.round, ruling.round
-        if not (offers or is_asked) or (entry.parcel and entry.parcel.state == entry.state):
+        is_owed, entry.round = is_over or ruling.round != entry.round, ruling.round
+        if not (is_owed or is_troubled or ruling.wants_parcels) or (entry.parcel and entry.parcel.state == entry.state):
             return
+        if time.monotonic() < entry.next_parcel and not is_owed:
+            return
+        before = time.thread_time()
         deep = set(inquiry.ranks if inquiry else ())
         if case.attempt.verdict.proven:  # the job may run on, and the calls that differ leave the excerpt
             culprits = case.attempt.verdict.culprits
@@ -131,6 +139,7 @@ class Reporter:
             inquiry.at if inquiry else 0.0,
             any(len(state.tasks) < len(seen.ranks[state.rank].tasks) for state in detail.states),
         )
+        entry.next_parcel = time.monotonic() + (time.thread_time() - before) / _DUTY
 
 
 def _is_same(before: Mapping[int, RankState], now: Mapping[int, RankState]) -> bool:
