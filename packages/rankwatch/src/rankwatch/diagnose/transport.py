@@ -6,7 +6,7 @@ from rankwatch.diagnose import waits, wording
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import CommTask, State
-from rankwatch.text import ranks
+from rankwatch.text import names, ranks
 from rankwatch.verdict import Detail, Verdict
 
 RANKWATCH_API = 1
@@ -70,9 +70,13 @@ def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdi
     done = [call.rank for call in calls if call.state is State.FINISHED]
     endings = (snapshot.ranks[call.rank].ending for call in calls)
     errors = [str(ending.raised) for ending in endings if ending and ending.raised]
+    # First those on which it is stuck: in a large group, they are the few to look at.
+    stuck_first = sorted(calls, key=lambda call: (call.state is State.FINISHED, call.rank))
+    hosts = [*filter(None, dict.fromkeys(snapshot.ranks[call.rank].host for call in stuck_first))]
+    where = f" on {names('host', hosts)}" if len(hosts) > 1 else ""
     return Verdict(
         "transport",
-        f"{ranks(call.rank for call in calls)} all started {name}, and {outcome}",
+        f"{ranks(call.rank for call in calls)}{where} all started {name}, and {outcome}",
         sites=wording.sites(wording.lines_of(calls)),
         since=task.changed_at if failed else max(call.issued_at for call in calls),
         waiting=tuple(sorted(call.rank for call in calls if call.is_open)),
@@ -80,4 +84,5 @@ def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdi
         calls=wording.rows(calls),
         details=(*([Detail(f"It finished on {ranks(done)}.")] if done else []), *map(Detail, errors[:1])),
         advice=_DEVICE if task.stream else _NETWORK,
+        hosts=tuple(hosts),
     )
