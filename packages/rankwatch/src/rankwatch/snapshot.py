@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankwatch.stack import Raised, Stack
-from rankwatch.task import Channel, CommTask, GroupInfo, State
+from rankwatch.task import OPEN, Channel, CommTask, GroupInfo, State, lazy
 
 
 class Head(NamedTuple):
@@ -70,41 +69,67 @@ class SilentNode:
     since: float
 
 
+class _Index(NamedTuple):
+    counts: Mapping[Channel, int]
+    unfinished: tuple[CommTask, ...]
+    failed: tuple[CommTask, ...]
+    with_splits: tuple[CommTask, ...]
+
+
 class History(tuple[CommTask, ...]):
     """A rank's unfinished and recent tasks, oldest first. Its indexes last for as long as the journal stands still."""
 
-    @cached_property
+    @lazy
     def numbered(self) -> Mapping[Channel, Mapping[int, CommTask]]:
         """The tasks by channel and sequence number."""
         channels: dict[Channel, dict[int, CommTask]] = {}
         for task in self:
-            if task.seq and task.channel:
-                channels.setdefault(task.channel, {})[task.seq] = task
+            if task.seq and (channel := task.channel):
+                channels.setdefault(channel, {})[task.seq] = task
         return channels
 
-    @cached_property
+    @lazy
+    def _index(self) -> _Index:
+        """What every judgement needs, in one pass: in a large job, fetching the tasks from memory is the main cost."""
+        counts: dict[Channel, int] = {}
+        unfinished, failed, with_splits = [], [], []
+        finished = State.FINISHED
+        for task in self:
+            if task.state is not finished or task.blocked:
+                if task.state in OPEN or task.blocked:
+                    unfinished.append(task)
+                if task.state is State.FAILED:
+                    failed.append(task)
+            if seq := task.seq:
+                if (channel := task.channel) and seq > counts.get(channel, 0):
+                    counts[channel] = seq
+                if task.send_splits:
+                    with_splits.append(task)
+        return _Index(counts, tuple(unfinished), tuple(failed), tuple(with_splits))
+
+    @lazy
     def counts(self) -> Mapping[Channel, int]:
-        return {channel: max(tasks) for channel, tasks in self.numbered.items()}
+        return self._index.counts
 
-    @cached_property
+    @lazy
     def unfinished(self) -> tuple[CommTask, ...]:
-        return tuple(task for task in self if task.is_open or task.blocked)
+        return self._index.unfinished
 
-    @cached_property
+    @lazy
     def failed(self) -> tuple[CommTask, ...]:
-        return tuple(task for task in self if task.state is State.FAILED)
+        return self._index.failed
 
-    @cached_property
+    @lazy
     def has_recovered(self) -> bool:
         """Whether a call, other than a teardown, has finished that was issued after the last failure."""
         failed_at = max((task.changed_at for task in self.failed), default=0.0)
         return any(t.state is State.FINISHED and t.op != "destroy" and t.issued_at > failed_at for t in reversed(self))
 
-    @cached_property
+    @lazy
     def with_splits(self) -> tuple[CommTask, ...]:
-        return tuple(task for task in self if task.send_splits and task.seq)
+        return self._index.with_splits
 
-    @cached_property
+    @lazy
     def active(self) -> Mapping[str, float]:
         """When a call was last issued or finished on each group, by the group's key."""
         times: dict[str, float] = {}
@@ -145,14 +170,14 @@ class RankState:
     timings: Mapping[Channel, Timings] | None = None
     """They reach further back than the tasks that another node sends. None where the tasks tell all."""
 
-    @cached_property
+    @lazy
     def history(self) -> History:
         return self.tasks if isinstance(self.tasks, History) else History(self.tasks)
 
     def count(self, channel: Channel) -> int:
         """How many calls it has made on a channel."""
-        head = self.heads.get(channel)
-        return max(head.seq if head else 0, self.history.counts.get(channel, 0))
+        head, count = self.heads.get(channel), self.history.counts.get(channel, 0)
+        return head.seq if head and head.seq > count else count
 
     def task_at(self, channel: Channel | None, seq: int) -> CommTask | None:
         return self.history.numbered.get(channel, {}).get(seq) if channel else None
@@ -178,3 +203,8 @@ class Snapshot:
     timed_out: bool = False
     """A rank's wait has run out, and it asks why. Waits with timeouts of their own then count as any other."""
     silent: tuple[SilentNode, ...] = ()
+
+    @lazy
+    def derived(self) -> dict[object, Any]:
+        """What rules have worked out from it and share with each other."""
+        return {}

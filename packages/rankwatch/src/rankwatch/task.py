@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rankwatch import ops
 from rankwatch.frameworks import SPELLINGS
@@ -24,6 +24,22 @@ API = "rankwatch"
 """The `backend` of the tasks with which the collectives API starts a world and closes a group."""
 
 
+_Value = TypeVar("_Value")
+
+
+class lazy(Generic[_Value]):
+    """`cached_property` without the lock that it takes before Python 3.12, which costs more than most values do."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value
+
+
 class State(enum.Enum):
     ISSUED = "issued"
     """Inside the call. The backend may still refuse it."""
@@ -35,6 +51,9 @@ class State(enum.Enum):
     """Refused before anything was sent. It has no sequence number."""
     UNOBSERVED = "unobserved"
     """Accepted, and the framework shows no completion."""
+
+
+OPEN = (State.ISSUED, State.STARTED)
 
 
 @dataclass(frozen=True)
@@ -50,10 +69,13 @@ class GroupInfo:
     description: str = field(default="", compare=False)
     stack: Stack = field(default=(), compare=False)
 
-    @cached_property
+    @lazy
     def key(self) -> str:
         """Equal on two ranks of a world when they mean the same group."""
         return f"{self.name}/{self.generation}/{zlib.crc32(','.join(map(str, self.members)).encode()):08x}"
+
+    def __hash__(self) -> int:
+        return hash(self.key)  # a tuple of members would be hashed anew each time
 
 
 class Channel(NamedTuple):
@@ -91,6 +113,11 @@ def route(rank: int, op: str, peer: int, tag: int) -> tuple[int, int, int]:
     if op == "recv":
         return peer, rank, tag
     return ANY, ANY, 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _collectives(group: str, backend: str, op: str) -> Channel | None:
+    return None if ops.flow(op) == "local" else Channel(group, backend)
 
 
 @dataclass(frozen=True)
@@ -171,11 +198,13 @@ class CommTask:
             parts.append(f"tag {self.tag}")
         return " ".join(parts)
 
-    @cached_property
+    @lazy
     def channel(self) -> Channel | None:
-        if self.group is None or self.flow == "local":
+        if self.group is None:
             return None
-        return Channel(self.group.key, self.backend, *route(self.rank, self.op, self.peer, self.tag))
+        if self.op in ("send", "recv"):
+            return Channel(self.group.key, self.backend, *route(self.rank, self.op, self.peer, self.tag))
+        return _collectives(self.group.key, self.backend, self.op)
 
     @property
     def flow(self) -> ops.Flow:
@@ -187,11 +216,11 @@ class CommTask:
 
     @property
     def is_open(self) -> bool:
-        return self.state is State.ISSUED or self.state is State.STARTED
+        return self.state in OPEN
 
     @property
     def peers(self) -> tuple[int, ...]:
-        """The other ranks that take part."""
+        """The other ranks that take part. It is built on each use, at a cost that grows with the group."""
         if self.channel is None or self.group is None:
             return ()
         if self.peer != ANY:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rankwatch.diagnose import align, died, fork, waits, wording
+from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.sides import TIE, blame
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Ending, RankState, Snapshot
@@ -19,17 +21,24 @@ RANKWATCH_API = 1
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not any(state.closed or state.ending for state in snapshot.ranks.values()):
         return None
+    first_left: dict[object, float | None] = {}
     found = []
     for state in snapshot.ranks.values():
         for task in (*state.history.unfinished, *state.history.failed):
-            if _is_needed(task) and waits.settled(state, task):
-                times = {peer: _left_at(snapshot.ranks[peer], task) for peer in waits.missing(snapshot, task)}
-                if left := {peer: at for peer, at in times.items() if at is not None}:
-                    found.append((min(left.values()), task.issued_at, task, left))
+            if _is_needed(task) and waits.settled(state, task) and (missing := waits.roll(snapshot, task).missing):
+                if (place := (task.channel, task.seq)) not in first_left:
+                    first_left[place] = min(_leavers(snapshot, task, missing).values(), default=None)
+                if (at := first_left[place]) is not None:
+                    found.append((at, task.issued_at, task))
     if not found:
         return None
-    since, _, task, left = min(found, key=lambda entry: entry[:2])
+    since, _, task = min(found, key=lambda entry: entry[:2])
+    left = _leavers(snapshot, task, waits.missing(snapshot, task))
     return _verdict(snapshot, task, sorted(left, key=left.__getitem__), since)
+
+
+def _leavers(snapshot: Snapshot, task: CommTask, missing: Iterable[int]) -> dict[int, float]:
+    return {peer: at for peer in missing if (at := _left_at(snapshot.ranks[peer], task)) is not None}
 
 
 def _is_needed(task: CommTask) -> bool:
@@ -54,6 +63,8 @@ def _as_siblings_did(snapshot: Snapshot, task: CommTask) -> set[bool]:
     before = snapshot.ranks[task.rank].task_at(task.channel, task.seq - 1)
     if before is None or task.group is None or task.is_message:
         return set()
+    path, size = align.path_numbers(), len(task.peers)
+    is_apart = per_object(frozenset(task.group.members).isdisjoint)
     found = set()
     for state in snapshot.ranks.values():
         for channel, tasks in state.history.numbered.items():
@@ -61,11 +72,11 @@ def _as_siblings_did(snapshot: Snapshot, task: CommTask) -> set[bool]:
             if (
                 twin
                 and twin.group
-                and len(twin.peers) == len(task.peers)
-                and align.path(twin.stack) == align.path(before.stack)
+                and path(twin.stack) == path(before.stack)
+                and waits.count_peers(twin, waits.members(snapshot, twin)) == size
             ):
                 made = state.count(channel) >= task.seq
-                if set(twin.group.members).isdisjoint(task.group.members) and (made or channel.group in state.closed):
+                if is_apart(twin.group.members) and (made or channel.group in state.closed):
                     found.add(made)
     return found
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rankwatch import ops
+from rankwatch.diagnose.memo import per_object
 from rankwatch.snapshot import RankState
 from rankwatch.stack import Stack
 from rankwatch.task import Channel, CommTask
@@ -27,6 +28,12 @@ def path(stack: Stack) -> Path:
     return tuple((frame.file.rpartition("/")[2], frame.line) for frame in stack if not frame.generated)
 
 
+def path_numbers() -> Callable[[Stack], int]:
+    """A function that gives stacks one number where their paths are equal, for comparing many of them."""
+    numbers: dict[Path, int] = {}
+    return per_object(lambda stack: numbers.setdefault(path(stack), len(numbers)))
+
+
 def first_parting(mine: RankState, theirs: RankState, channel: Channel, seq: int) -> Parting | None:
     """The earliest place, up to `seq`, after which one rank's calls are the other's, shifted."""
     tasks = [state.history.numbered.get(channel, {}) for state in (mine, theirs)]
@@ -34,11 +41,10 @@ def first_parting(mine: RankState, theirs: RankState, channel: Channel, seq: int
     while all(first - 1 in side for side in tasks):
         first -= 1
     runs = [_run(side, first) for side in tasks]
-    stacks = {id(task.stack): task.stack for run in runs for task in run}  # the tasks of one call site share theirs
-    path_of = {key: path(stack) for key, stack in stacks.items()}
-    kinds: dict[tuple[Path, str], int] = {}
+    path_of = path_numbers()
+    kinds: dict[tuple[int, str], int] = {}
     ours, others = (
-        [kinds.setdefault((path_of[id(task.stack)], ops.signature(task)), len(kinds)) for task in run] for run in runs
+        [kinds.setdefault((path_of(task.stack), ops.signature(task)), len(kinds)) for task in run] for run in runs
     )
     paths = [kind[0] for kind in kinds]
     legal: set[tuple[int, int]] = set()  # different lines that have paired well, as a root's and the others' do

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
 from rankwatch import ops
 from rankwatch.diagnose import align, fork, source, waits, wording
@@ -28,18 +31,26 @@ _ADVICE = {
 }
 
 
+class _Fault(NamedTuple):
+    """One bug can break every group of a kind, and only the earliest fault is worth explaining."""
+
+    since: float
+    explain: Callable[[], Verdict]
+
+
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     users: dict[Channel, list[RankState]] = {}
     for state in snapshot.ranks.values():
-        for channel in {*state.heads, *state.history.counts}:
+        for channel in {**state.heads, **state.history.counts}:
             users.setdefault(channel, []).append(state)
     found = [
         _diagnose(snapshot, channel, states)
         for channel, states in users.items()
         if len(states) > 1 and _comparable(snapshot, channel) and _digests_differ(channel, states)
     ]
-    return min(filter(None, found), key=lambda verdict: verdict.since or 0.0, default=None)
+    first = min(filter(None, found), key=lambda fault: fault.since, default=None)
+    return first.explain() if first else None
 
 
 def _comparable(snapshot: Snapshot, channel: Channel) -> bool:
@@ -48,16 +59,17 @@ def _comparable(snapshot: Snapshot, channel: Channel) -> bool:
 
 
 def _digest(state: RankState, channel: Channel, seq: int) -> int | None:
-    task, head = state.task_at(channel, seq), state.heads.get(channel)
+    head = state.heads.get(channel)
     if head and head.seq == seq:
         return head.digest
+    task = state.task_at(channel, seq)
     return task.digest if task and waits.settled(state, task) else None
 
 
 def _digests_differ(channel: Channel, states: list[RankState]) -> bool:
     """The quick check. A digest of 0 belongs to a task that was built without one, and so rules nothing out."""
-    for slower, faster in pairwise(sorted(states, key=lambda state: state.count(channel))):
-        seq = slower.count(channel)
+    counts = sorted(((state.count(channel), state) for state in states), key=itemgetter(0))
+    for (seq, slower), (_, faster) in pairwise(counts):
         digest = _digest(slower, channel, seq)
         if seq and (not digest or digest != _digest(faster, channel, seq)):
             return True
@@ -73,13 +85,15 @@ def _places(channel: Channel, states: Sequence[RankState]) -> Iterator[list[Comm
     return (by_seq[seq] for seq in sorted(by_seq) if len(by_seq[seq]) > 1)
 
 
-def _diagnose(snapshot: Snapshot, channel: Channel, states: list[RankState]) -> Verdict | None:
+def _diagnose(snapshot: Snapshot, channel: Channel, states: list[RankState]) -> _Fault | None:
     earlier: list[CommTask] | None = None
     for tasks in _places(channel, states):
         if len({task.digest for task in tasks}) == 1 and tasks[0].digest:
             continue
         if len(set(map(ops.signature, tasks))) > 1 and not _has_room_to_spare(snapshot, channel, tasks):
-            return _conflict(snapshot, channel, tasks)
+            earliest = ops.signature(min(tasks, key=lambda task: task.issued_at))
+            since = min(task.issued_at for task in tasks if ops.signature(task) != earliest)
+            return _Fault(since, partial(_conflict, snapshot, channel, tasks, since))
         earlier = earlier or (tasks if len({task.digest for task in tasks}) > 1 else None)
     if channel.destination != ANY and channel.backend in ops.TAKES_SHORT_MESSAGES:
         return None
@@ -102,7 +116,7 @@ def _has_room_to_spare(snapshot: Snapshot, channel: Channel, tasks: list[CommTas
     )
 
 
-def _forgotten(snapshot: Snapshot, channel: Channel, states: list[RankState], seq: int) -> Verdict | None:
+def _forgotten(snapshot: Snapshot, channel: Channel, states: list[RankState], seq: int) -> _Fault | None:
     """The calls that differed have left the rings, and only the digests remember."""
     sides: dict[int, list[int]] = {}
     for state in states:
@@ -112,15 +126,17 @@ def _forgotten(snapshot: Snapshot, channel: Channel, states: list[RankState], se
         return None
     culprits = blame(list(sides.values())).culprits
     group = next((group for group in states[0].groups if group.key == channel.group), None)
-    return Verdict(
+    since = min((state.tasks[0].issued_at for state in states if state.tasks), default=snapshot.now)
+    verdict = Verdict(
         "mismatch",
         f"{ranks(culprits)} made a call on {wording.group_name(group)} that differs from the others'",
         proven=True,
         culprits=culprits,
-        since=min((state.tasks[0].issued_at for state in states if state.tasks), default=snapshot.now),
+        since=since,
         details=(Detail(f"It was one of the first {seq:,}, and is no longer in the journals."),),
         advice="Look for a size, dtype, reduce op or root that depends on the rank or on its data.",
     )
+    return _Fault(since, lambda: verdict)
 
 
 def _blame(snapshot: Snapshot, tasks: list[CommTask]) -> Blame:
@@ -132,32 +148,34 @@ def _blame(snapshot: Snapshot, tasks: list[CommTask]) -> Blame:
     if verdict.others or not absent:
         return verdict
     # A mismatch can end the job before the rest arrive. The source votes for them, or else the group's past.
-    alone = [t.rank for t in tasks if any(fork.is_alone(snapshot.sources, t.stack, other.stack) for other in tasks)]
-    if len(alone) == 1 and len(tasks) == 2:
+    pair = tasks if len(tasks) == 2 else []
+    alone = [t.rank for t in pair if any(fork.is_alone(snapshot.sources, t.stack, other.stack) for other in pair)]
+    if len(alone) == 1:
         return Blame(tuple(alone), tuple(task.rank for task in tasks if task.rank not in alone), True)
     past = snapshot.ranks[tasks[0].rank].history.numbered[tasks[0].channel]  # type: ignore[index]
     habit = Counter(ops.signature(task) for seq, task in past.items() if seq < tasks[0].seq)
     usual = [signature for signature in sides if habit[signature]]
-    if len(usual) != 1 or len({align.path(task.stack) for task in tasks}) > 1:
+    if len(usual) != 1 or len(set(map(align.path_numbers(), (task.stack for task in tasks)))) > 1:
         return verdict
     others = sides[usual[0]]
-    return Blame(tuple(rank for rank in verdict.culprits if rank not in others), tuple(others), True)
+    return Blame(tuple(sorted(set(verdict.culprits) - set(others))), tuple(others), True)
 
 
-def _conflict(snapshot: Snapshot, channel: Channel, tasks: list[CommTask]) -> Verdict:
+def _conflict(snapshot: Snapshot, channel: Channel, tasks: list[CommTask], since: float) -> Verdict:
     culprits, others, provisional = _blame(snapshot, tasks)
-    mine = next(task for task in tasks if task.rank in culprits)
-    differing = [task for task in tasks if ops.signature(task) != ops.signature(mine)]
-    theirs = next((task for task in differing if task.rank in others), differing[0])
-    earliest = min(tasks, key=lambda task: task.issued_at)
+    blamed, cleared = set(culprits), set(others)
+    mine = next(task for task in tasks if task.rank in blamed)
+    signature = ops.signature(mine)
+    differing = [task for task in tasks if ops.signature(task) != signature]
+    theirs = next((task for task in differing if task.rank in cleared), differing[0])
     involved = (*culprits, *others)
-    held = [task.rank for task in tasks if task.is_open and task.rank in others]
+    held = [task.rank for task in tasks if task.is_open and task.rank in cleared]
     verdict = Verdict(
         "mismatch",
         "",
         proven=True,
         culprits=culprits,
-        since=min(task.issued_at for task in tasks if ops.signature(task) != ops.signature(earliest)),
+        since=since,
         provisional=provisional,
         waiting=tuple(sorted({*held, *waits.behind(snapshot, involved)})) if held else (),
         heading=wording.heading(mine),

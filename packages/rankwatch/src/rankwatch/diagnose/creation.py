@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+
 from rankwatch.diagnose import align, fork, source, waits, wording
+from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.sides import TIE, blame
+from rankwatch.diagnose.waits import Ranks
 from rankwatch.hookspecs import hookimpl
-from rankwatch.snapshot import RankState, Snapshot
+from rankwatch.snapshot import Snapshot
 from rankwatch.stack import innermost
 from rankwatch.task import CommTask, GroupInfo, State
 from rankwatch.text import ranks
@@ -28,43 +33,70 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     ]
     if not in_trouble:
         return None
-    declared = {rank: _ordered(state) for rank, state in snapshot.ranks.items()}
-    stuck = [task for task in in_trouble if _is_lost(snapshot, declared, task)]
-    if not stuck:
+    names = _Names(snapshot)
+    clash = min((ordinal for ordinal, meanings in names.meanings.items() if len(meanings) > 1), default=None)
+    if clash is None or not (stuck := [task for task in in_trouble if _is_lost(snapshot, names, task)]):
         return None
-    for ordinal in sorted({ordinal for groups in declared.values() for ordinal in groups}):
-        groups = {rank: own[ordinal] for rank, own in declared.items() if ordinal in own}
-        if len({group.members for group in groups.values()}) > 1:
-            return _verdict(snapshot, groups, stuck)
-    return None
+    return _verdict(snapshot, names, {rank: own[clash] for rank, own in names.declared.items() if clash in own}, stuck)
 
 
-def _ordered(state: RankState) -> dict[int, GroupInfo]:
-    return {group.ordinal: group for group in state.groups if group.ordinal is not None}
+class _Names:
+    """Which members each rank means by each ordinal. A list of members is compared by a number that stands for it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        numbers: dict[tuple[int, ...], int] = {}
+        self.number: Callable[[tuple[int, ...]], int] = per_object(lambda key: numbers.setdefault(key, len(numbers)))
+        self.meanings: dict[int, dict[int, GroupInfo]] = {}
+        ordered = per_object(self._ordered)
+        self.declared = {rank: ordered(state.groups) for rank, state in snapshot.ranks.items()}
+        self.dissenters = cache(self._dissenters)
+        self.has_namesake = cache(self._has_namesake)
+
+    def _ordered(self, groups: tuple[GroupInfo, ...]) -> dict[int, GroupInfo]:
+        own = {group.ordinal: group for group in groups if group.ordinal is not None}
+        for ordinal, group in own.items():
+            self.meanings.setdefault(ordinal, {})[self.number(group.members)] = group
+        return own
+
+    def meaning(self, rank: int, ordinal: int | None) -> int | None:
+        group = self.declared.get(rank, {}).get(ordinal) if ordinal is not None else None
+        return self.number(group.members) if group else None
+
+    def _dissenters(self, group: GroupInfo, among: Ranks) -> Ranks:
+        agreeing = (None, self.number(group.members))
+        return frozenset(rank for rank in among if self.meaning(rank, group.ordinal) not in agreeing)
+
+    def _has_namesake(self, group: GroupInfo) -> bool:
+        """Whether ranks take this name for another group, of which they are members."""
+        assert group.ordinal is not None
+        return any(
+            self.meaning(rank, group.ordinal) == number
+            for number, other in self.meanings.get(group.ordinal, {}).items()
+            if number != self.number(group.members)
+            for rank in other.members
+        )
 
 
-def _is_lost(snapshot: Snapshot, declared: dict[int, dict[int, GroupInfo]], task: CommTask) -> bool:
-    assert task.group and task.group.ordinal is not None
-    rivals = {
-        rank: group
-        for rank, own in declared.items()
-        if (group := own.get(task.group.ordinal)) and group.members != task.group.members
-    }
-    if any(peer in rivals for peer in task.peers):
+def _is_lost(snapshot: Snapshot, names: _Names, task: CommTask) -> bool:
+    assert task.group
+    if waits.count_peers(task, names.dissenters(task.group, waits.members(snapshot, task))):
         return True
     # Two groups of one name overwrite each other's addresses in the store.
-    connecting = task.flow == "create" and not waits.missing(snapshot, task) and not waits.doubtful(snapshot, task)
     hopeless = task.state is State.FAILED or snapshot.ranks[task.rank].steady_for >= _CONNECTING
-    return connecting and hopeless and any(rank in group.members for rank, group in rivals.items())
+    if task.flow != "create" or not hopeless:
+        return False
+    _, missing, doubtful = waits.roll(snapshot, task)
+    return not missing and not waits.count_peers(task, doubtful) and names.has_namesake(task.group)
 
 
-def _verdict(snapshot: Snapshot, groups: dict[int, GroupInfo], stuck: list[CommTask]) -> Verdict:
-    sides: dict[tuple[int, ...], list[int]] = {}
+def _verdict(snapshot: Snapshot, names: _Names, groups: dict[int, GroupInfo], stuck: list[CommTask]) -> Verdict:
+    sides: dict[int, list[int]] = {}
     for rank, group in groups.items():
-        sides.setdefault(group.members, []).append(rank)
+        sides.setdefault(names.number(group.members), []).append(rank)
     culprits, others, provisional = blame(list(sides.values()), snapshot.size - len(groups))
     rank, mine = culprits[0], groups[culprits[0]]
-    theirs = next(groups[other] for other in others or culprits if groups[other].members != mine.members)
+    rivals = (groups[other] for other in others or culprits)
+    theirs = next(group for group in rivals if names.number(group.members) != names.number(mine.members))
     why = fork.explain(snapshot.sources, rank, mine.stack, theirs.stack)
     frame = innermost(mine.stack)
     same_line = align.path(mine.stack) == align.path(theirs.stack)

@@ -48,8 +48,9 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
         summary = f"{ranks(culprits, 'is', 'are')} out of order, and in a cycle of waits with {rest}"
     if len(culprits) == len(members):
         advice = f"{TIE} {advice}" if len(members) == 2 else advice
-    mine = next(task for task in tasks if task.rank in culprits)
-    places = wording.lines_of(sorted(tasks, key=lambda task: task.rank not in culprits))
+    blamed = set(culprits)
+    mine = next(task for task in tasks if task.rank in blamed)
+    places = wording.lines_of(sorted(tasks, key=lambda task: task.rank not in blamed))
     frame = innermost(mine.waits_at or mine.stack)
     shown = [wait.task for wait in found.values()]
     verdict = Verdict(
@@ -70,7 +71,8 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
 def _with_its_reason(snapshot: Snapshot, verdict: Verdict, mine: CommTask, tasks: list[CommTask]) -> Verdict:
     """A cycle may be only the way in which a call that was left out shows."""
     usual = _usual_answer(snapshot, mine, tasks) if len(verdict.culprits) == 1 else None
-    other = usual or next((task for task in tasks if align.path(task.stack) != align.path(mine.stack)), None)
+    path = align.path_numbers()
+    other = usual or next((task for task in tasks if path(task.stack) != path(mine.stack)), None)
     if other is None:
         return verdict
     why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack, ran_before=usual is not None)

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
 from rankwatch.diagnose import source, waits, wording
+from rankwatch.diagnose.memo import per_object, per_snapshot
+from rankwatch.diagnose.waits import NOBODY, Ranks
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Ending, RankState, Snapshot
 from rankwatch.stack import innermost, readable
@@ -27,6 +33,30 @@ _ADVICE = {
 }
 
 
+class _Job(NamedTuple):
+    """What tells a victim from a culprit, apart from the rank's own state."""
+
+    hosts: int
+    told_to_end: int
+    first_ending: float
+    timeouts: list[float]
+    """When ranks gave up waiting, in order."""
+    crashes: list[float]
+
+
+@per_snapshot
+def _job(snapshot: Snapshot) -> _Job:
+    states = snapshot.ranks.values()
+    ended = [(state, state.ending) for state in states if state.ending]
+    return _Job(
+        len({state.host for state in states}),
+        sum(state.told_to_end_at is not None for state in states),
+        min((ending.at for _, ending in ended), default=math.inf),
+        sorted(ending.at for _, ending in ended if ending.raised and ending.raised.type == "CommTimeout"),
+        sorted(e.at for state, e in ended if e.signal in _CRASHES and not e.native_thread and not state.history.failed),
+    )
+
+
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     dead = [(state, state.ending) for state in snapshot.ranks.values() if state.ending and state.ending.abnormal]
@@ -34,7 +64,9 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not dead:
         return None
     first, ending = min(dead, key=lambda pair: (_since(*pair), pair[0].rank))
-    culprits = sorted(state.rank for state, other in dead if _manner(other) == _manner(ending))
+    line, manner = per_object(innermost), _manner(ending)
+    alike = (state for state, other in dead if _manner(other) == manner and line(other.stack) == line(ending.stack))
+    culprits = sorted(state.rank for state in alike)
     if not (ending.signal or ending.raised or ending.vanished) and _all_leave(snapshot, culprits):
         return None
     return verdict(snapshot, culprits, first, ending, _since(first, ending))
@@ -47,15 +79,35 @@ def _since(state: RankState, ending: Ending) -> float:
 
 
 def _manner(ending: Ending) -> object:
-    return ending.signal, ending.exit_code, ending.raised and ending.raised.type, innermost(ending.stack)
+    return ending.signal, ending.exit_code, ending.raised and ending.raised.type
 
 
 def _all_leave(snapshot: Snapshot, culprits: Sequence[int]) -> bool:
     """Whether a status is just the job's way to end: no rank is left in a call, and none runs on for long."""
     last = max(state.ending.at for state in snapshot.ranks.values() if state.ending)
-    needed = any(waits.missing(snapshot, task) for rank in culprits for task in waits.left_waiting(snapshot, rank))
     running = any(not state.ending and not state.closed for state in snapshot.ranks.values())
-    return not needed and (not running or snapshot.now - last < _SHUTDOWN)
+    return (not running or snapshot.now - last < _SHUTDOWN) and not _any_needed(snapshot, frozenset(culprits))
+
+
+def _any_needed(snapshot: Snapshot, culprits: Ranks) -> bool:
+    """Whether someone is missing from a call that is among `waits.left_waiting` for any of them."""
+    are_innocent = per_object(culprits.isdisjoint)
+
+    @cache
+    def newcomers(members: Ranks, met: Ranks) -> Ranks:
+        return (members & culprits) - met
+
+    for state in snapshot.ranks.values():
+        earlier: dict[int, Ranks] = {}
+        for task in waits.unresolved(state):
+            members = waits.members(snapshot, task)
+            if missing := waits.roll(snapshot, task).missing:
+                new = newcomers(members, max(earlier.values(), key=len, default=NOBODY))
+                peers = (rank for rank in new if rank != state.rank)
+                if not are_innocent(missing) or any(all(rank not in met for met in earlier.values()) for rank in peers):
+                    return True
+            earlier[id(members)] = members
+    return False
 
 
 def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
@@ -76,13 +128,15 @@ def _swept_up(snapshot: Snapshot, ending: Ending) -> bool:
     """mpiexec kills the other ranks, unseen, the moment that one has crashed or given up waiting."""
     if ending.signal not in _FROM_OUTSIDE and not ending.vanished:
         return False
-    for state in snapshot.ranks.values():
-        if other := state.ending:
-            gave_up = other.raised is not None and other.raised.type == "CommTimeout"
-            crashed = other.signal in _CRASHES and not other.native_thread and not state.history.failed
-            if (gave_up and 0 <= ending.at - other.at < _TEARDOWN) or (crashed and abs(ending.at - other.at) < 1.0):
-                return True
-    return False
+    job = _job(snapshot)
+    gave_up = any(0 <= ending.at - at < _TEARDOWN for at in _nearest(job.timeouts, ending.at))
+    return gave_up or any(abs(ending.at - at) < 1.0 for at in _nearest(job.crashes, ending.at))
+
+
+def _nearest(times: list[float], at: float) -> list[float]:
+    """The last up to `at`, and the first after it."""
+    after = bisect_right(times, at)
+    return times[max(after - 1, 0) : after + 1]
 
 
 def _aborted_over_a_call(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
@@ -93,23 +147,25 @@ def _aborted_over_a_call(snapshot: Snapshot, state: RankState, ending: Ending) -
         not task.stream or ending.at - task.issued_at >= _SHORTEST_TIMEOUT for task in tasks
     ):
         return True
-    others = [other for other in snapshot.ranks.values() if other is not state]
     unseen = len(snapshot.ranks) < snapshot.size
-    lost = any(other.host != state.host or (other.ending and other.ending.at < ending.at) for other in others)
+    lost = _job(snapshot).hosts > 1 or _job(snapshot).first_ending < ending.at
     return bool(tasks) and (unseen or lost)
 
 
 def _singled_out(snapshot: Snapshot, state: RankState, told_at: float) -> bool:
     """Told to end while all was well, and while the ranks that needed it were told nothing."""
+    if _job(snapshot).told_to_end > 1:
+        return False
     for other in snapshot.ranks.values():
         troubled = [task.changed_at for task in other.history.failed] + ([other.ending.at] if other.ending else [])
-        if other is not state and (min(troubled, default=told_at) < told_at or other.told_to_end_at is not None):
+        if other is not state and min(troubled, default=told_at) < told_at:
             return False
     return snapshot.now - told_at >= _SHUTDOWN and bool(waits.left_waiting(snapshot, state.rank))
 
 
 def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, ending: Ending, since: float) -> Verdict:
-    waiting = [task for task in waits.left_waiting(snapshot, first.rank) if task.rank not in culprits]
+    blamed = set(culprits)
+    waiting = [task for task in waits.left_waiting(snapshot, first.rank) if task.rank not in blamed]
     last = next((task for task in reversed(first.tasks) if task.op != "destroy"), None)
     frame = innermost(ending.stack)
     details = []

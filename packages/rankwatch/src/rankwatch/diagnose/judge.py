@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rankwatch.plugins import Plugins
@@ -11,6 +14,19 @@ from rankwatch.text import ranks
 from rankwatch.verdict import CAUSES, Coverage, Process, Verdict
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Each full collection walks all tasks of all ranks, which doubles the time that a large job takes to judge."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def judge(snapshot: Snapshot, plugins: Plugins) -> Verdict:
     found: list[Verdict] = plugins.call("rankwatch_diagnose", expect=Verdict, snapshot=snapshot)
     seen = len(snapshot.ranks)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 
-from rankwatch.diagnose import align, cycles
+from rankwatch.diagnose import align, cycles, waits
 from rankwatch.diagnose.cycles import Wait
 from rankwatch.diagnose.sides import blame
+from rankwatch.diagnose.waits import NOBODY, Ranks
 from rankwatch.snapshot import Snapshot
-from rankwatch.task import CommTask
+from rankwatch.task import ANY, CommTask
 
 _HABIT = 256
+
+_Step = tuple[int, int, int]
+"""Two calls' paths, and the size of the second's group, which tells a line's usual group or a sibling from another."""
 
 
 def out_of_order(snapshot: Snapshot, cycle: Mapping[int, Wait]) -> tuple[int, ...]:
     in_collectives = {rank for rank, wait in cycle.items() if not wait.task.is_message}
     # Ranks that wait for a message may merely hang on to a cycle of collectives.
-    inner = cycles.cycle(_among(cycle, in_collectives))
+    inner = cycles.inner_cycle({rank: cycle[rank] for rank in sorted(in_collectives)})
     tasks = [cycle[rank].task for rank in sorted(inner or cycle)]
     members = tuple(task.rank for task in tasks)
     collectives = {(task.channel, task.seq) for task in tasks if not task.is_message}
@@ -34,45 +40,47 @@ def out_of_order(snapshot: Snapshot, cycle: Mapping[int, Wait]) -> tuple[int, ..
         tasks = [task for task in tasks if task.rank in ends or len(collectives) > 1]
         members = tuple(task.rank for task in tasks)
     elif len(collectives) == 2:
+        in_all = _in_all(tasks)
         for rank, state in snapshot.ranks.items():
             issued = [own for place in collectives if (own := state.task_at(*place))]
-            if issued and _is_in_all(rank, tasks):
+            if issued and rank in in_all:
                 sides.setdefault(min(issued, key=lambda task: task.index).channel, []).append(rank)
     if sides and (by_count := blame(list(sides.values()))).others:
-        return tuple(rank for rank in by_count.culprits if rank in members) or members
+        return tuple(sorted(set(by_count.culprits).intersection(members))) or members
     return _out_of_habit(snapshot, tasks) or members
 
 
-def _among(cycle: Mapping[int, Wait], ranks: set[int]) -> dict[int, Wait]:
-    while free := {rank for rank in ranks if not cycle[rank].peers & ranks}:
-        ranks = ranks - free
-    return {rank: Wait(cycle[rank].task, cycle[rank].peers & ranks) for rank in ranks}
-
-
-def _is_in_all(rank: int, tasks: Sequence[CommTask]) -> bool:
+def _in_all(tasks: Sequence[CommTask]) -> Ranks:
     """Only a member of both of two groups has a say on their order."""
-    return all(task.group and rank in task.group.members for task in tasks)
+    groups = [frozenset(group.members if group else ()) for group in {task.group for task in tasks}]
+    return frozenset.intersection(*groups) if groups else NOBODY
 
 
 def _out_of_habit(snapshot: Snapshot, tasks: Sequence[CommTask]) -> tuple[int, ...]:
     """The ranks that came to their call by a step which has never yet ended well."""
-    pasts = {
-        rank: {_step(*pair) for pair in pairwise(state.tasks[-_HABIT:]) if not pair[1].is_open}
-        for rank, state in snapshot.ranks.items()
-    }
+    line, in_all = align.path_numbers(), _in_all(tasks)
+
+    def step(one: CommTask, other: CommTask) -> _Step:
+        return line(one.stack), line(other.stack), len(other.group.members) if other.group else 0
+
+    taken_by: dict[_Step, set[int]] = defaultdict(set)
+    for rank, state in snapshot.ranks.items():
+        for one, other in pairwise(state.tasks[-_HABIT:]):
+            if not other.is_open:
+                taken_by[step(one, other)].add(rank)
+
+    @cache
+    def has_witness(taken: _Step, members: Ranks) -> bool:
+        # A rank outside the group shows what the same lines do on a sibling group.
+        return any(rank in in_all or rank not in members for rank in taken_by[taken])
+
     odd = []
     for task in tasks:
         previous = next(
             (other for other in reversed(snapshot.ranks[task.rank].tasks) if other.index < task.index), task
         )
-        # A rank outside the group shows what the same lines do on a sibling group.
-        witnesses = (rank for rank in pasts if _is_in_all(rank, tasks) or rank not in task.peers)
-        step = _step(previous, task)
-        if not any(step in pasts[rank] for rank in witnesses):
+        taken = step(previous, task)
+        own_habit = task.peer == ANY and task.rank in taken_by[taken]
+        if not own_habit and not has_witness(taken, waits.members(snapshot, task)):
             odd.append(task.rank)
     return tuple(odd)
-
-
-def _step(one: CommTask, other: CommTask) -> object:
-    """The size of the group tells a line's usual group, or a sibling of it, from another."""
-    return align.path(one.stack), align.path(other.stack), len(other.group.members) if other.group else 0

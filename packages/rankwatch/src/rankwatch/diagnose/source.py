@@ -44,6 +44,11 @@ def _parse(text: str) -> ast.AST | None:
         return None  # the job's Python may be newer than the watcher's
 
 
+@functools.lru_cache(maxsize=16)
+def _lines(text: str) -> tuple[str, ...]:
+    return tuple(text.split("\n"))
+
+
 def _holds(node: ast.AST, line: int) -> bool:
     if isinstance(node, ast.match_case):
         return node.pattern.lineno <= line <= (node.body[-1].end_lineno or 0)
@@ -126,13 +131,13 @@ def _jumps(node: ast.AST, decider: _Decider, loop: ast.AST | None) -> Iterator[t
 
 
 def line_at(sources: Mapping[str, str], frame: Frame) -> str:
-    return "".join(sources.get(frame.file, "").split("\n")[frame.line - 1 : frame.line])
+    return "".join(_lines(sources.get(frame.file, ""))[frame.line - 1 : frame.line])
 
 
 def excerpt(sources: Mapping[str, str], title: str, frame: Frame, also: Iterable[Frame] | None = None) -> Detail:
     """A marked line, with the lines that decide it: by default its nearest guard."""
     also = [guard.frame for guard in guards(sources, frame)[-1:]] if also is None else also
-    text = sources.get(frame.file, "").split("\n")
+    text = _lines(sources.get(frame.file, ""))
     title = f"{title} {os.path.basename(frame.file)}:{frame.line}"
     if frame.file not in sources or not 0 < frame.line <= len(text):
         return Detail(title)

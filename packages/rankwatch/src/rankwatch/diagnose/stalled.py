@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from functools import partial
 
 from rankwatch.diagnose import source, waits, wording
+from rankwatch.diagnose.memo import per_object
 from rankwatch.frameworks import LOADER, LOADER_FETCH, LOADER_WORKER, UNSEEN_TRAFFIC
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot, ThreadStack
@@ -25,36 +28,67 @@ _ADVICE = "If this step is meant to take so long, raise --stall-after. Otherwise
 
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
-    absent: dict[int, list[CommTask]] = {}
-    for task in waits.overdue(snapshot):
-        for peer in task.peers:
-            if peer in snapshot.ranks and _is_stalled(snapshot, snapshot.ranks[peer], task):
-                absent.setdefault(peer, []).append(task)
+    overdue = waits.overdue(snapshot)
+    absent = _absent(snapshot, overdue) if overdue else []
     if not absent:
         return None
-    outside = [rank for rank in sorted(absent) if not _communicates(snapshot, snapshot.ranks[rank])]
-    return _stalled(snapshot, outside, absent[outside[0]]) if outside else _unseen(snapshot, absent)
+    communicates = per_object(partial(_communicates, snapshot))
+    states = (snapshot.ranks[rank] for rank in absent)
+    outside = [state.rank for state in states if state.stopped or not communicates(_main_stack(state))]
+    first = snapshot.ranks[(outside or absent)[0]]
+    tasks = [
+        task
+        for task in overdue
+        if waits.is_peer(snapshot, task, first.rank) and _is_awaited(snapshot, first, task)
+        if _is_idle(snapshot, first, ()) or _is_idle(snapshot, first, waits.background(snapshot, task))
+    ]
+    return _stalled(snapshot, outside, tasks) if outside else _unseen(snapshot, absent, tasks)
 
 
-def _is_stalled(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
-    if state.ending or waits.idle_for(snapshot, state, waits.background(snapshot, task)) < snapshot.stall_after:
-        return False
+def _absent(snapshot: Snapshot, overdue: list[CommTask]) -> list[int]:
+    suspects = frozenset(rank for rank, state in snapshot.ranks.items() if _is_end_of_chain(snapshot, state))
+    suspects_in = per_object(suspects.intersection)
+    # Ranks at one place, with the same traffic on the side, have the same view of those that they wait for.
+    views: dict[object, tuple[CommTask, list[str]]] = {}
+    for task in overdue:
+        if suspects_in(waits.members(snapshot, task)):
+            side = waits.background(snapshot, task)
+            place = (task.channel, task.seq, task.peer)
+            views.setdefault((place, snapshot.ranks[task.rank].stopped, frozenset(side)), (task, side))
+    on_any_side = frozenset(group for _, side in views.values() for group in side)
+    idle = {rank for rank in suspects if _is_idle(snapshot, snapshot.ranks[rank], on_any_side)}
+    absent = []
+    for task, side in views.values():
+        for rank in idle & waits.members(snapshot, task):
+            if _is_awaited(snapshot, snapshot.ranks[rank], task) and _is_idle(snapshot, snapshot.ranks[rank], side):
+                absent.append(rank)
+                idle.remove(rank)
+    return sorted(absent)
+
+
+def _is_end_of_chain(snapshot: Snapshot, state: RankState) -> bool:
+    """One that waits is not, unless it waits on the side while its main thread is elsewhere."""
+    if state.ending or state.stopped:
+        return not state.ending
+    return not any(waits.holds_up(own) or own.blocked or not own.is_message for own in waits.waits(snapshot, state))
+
+
+def _is_idle(snapshot: Snapshot, state: RankState, ignoring: Iterable[str]) -> bool:
+    return waits.idle_for(snapshot, state, ignoring) >= snapshot.stall_after
+
+
+def _is_awaited(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
     if state.stopped:  # it may be frozen in the middle of the very call
         return not snapshot.ranks[task.rank].stopped
-    if waits.issued(snapshot, task, state.rank) is not False:
-        return False
-    # One that waits is not the end of the chain, unless it waits on the side while its main thread is elsewhere.
-    own = waits.waits(snapshot, state)
-    return not any(waits.holds_up(other) or other.blocked or not other.is_message for other in own)
+    return waits.issued(snapshot, task, state.rank) is False
 
 
 def _main_stack(state: RankState) -> Stack:
     return next((thread.stack for thread in state.stacks if thread.pid == state.pid and thread.main), ())
 
 
-def _communicates(snapshot: Snapshot, state: RankState) -> bool:
-    stack = _main_stack(state)
-    if state.stopped or not stack:
+def _communicates(snapshot: Snapshot, stack: Stack) -> bool:
+    if not stack:
         return False
     in_library = any(UNSEEN_TRAFFIC.search(frame.file) for frame in stack[-3:])
     return in_library or _UNSEEN_CALL.search(source.line_at(snapshot.sources, stack[-1])) is not None
@@ -102,8 +136,9 @@ def _stalled(snapshot: Snapshot, culprits: list[int], tasks: list[CommTask]) -> 
     places += [*((state.rank, frame) for frame in busy[:2]), *own[2:]]
     places += wording.lines_of([*([last] if last and not stack else []), *tasks])
     where: dict[str, list[int]] = {}
+    line_of = per_object(wording.where)
     for rank in culprits:
-        where.setdefault(wording.where(_main_stack(snapshot.ranks[rank])), []).append(rank)
+        where.setdefault(line_of(_main_stack(snapshot.ranks[rank])), []).append(rank)
     duration = wording.seconds(waits.waited_for(snapshot, tasks[0]))
     return Verdict(
         "stalled",
@@ -125,9 +160,9 @@ def _stalled(snapshot: Snapshot, culprits: list[int], tasks: list[CommTask]) -> 
     )
 
 
-def _unseen(snapshot: Snapshot, absent: dict[int, list[CommTask]]) -> Verdict:
-    rank = min(absent)
-    stack, tasks = _main_stack(snapshot.ranks[rank]), absent[rank]
+def _unseen(snapshot: Snapshot, absent: list[int], tasks: list[CommTask]) -> Verdict:
+    rank = absent[0]
+    stack = _main_stack(snapshot.ranks[rank])
     waiting = waits.behind(snapshot, absent)
     return Verdict(
         "unknown",

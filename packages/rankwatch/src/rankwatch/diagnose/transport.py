@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import accumulate
+
 from rankwatch.diagnose import waits, wording
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
@@ -15,16 +20,28 @@ _FRESH = 5.0
 _NETWORK = "Check the network between these hosts: links, firewalls, and the interface that the backend chose."
 _DEVICE = "Check the GPUs and their links (nvidia-smi, dmesg, NCCL_DEBUG=INFO). A kernel that hangs looks the same."
 
+_Calls = list[tuple[RankState, CommTask | None]]
+
 
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
+    tests: dict[object, Callable[[CommTask], bool]] = {}
     for task in (*waits.overdue(snapshot), *_last_failures(snapshot)):
-        if task.peers and all(waits.issued(snapshot, task, peer) for peer in task.peers):
-            states = [snapshot.ranks[rank] for rank in (task.rank, *task.peers)]
-            calls = [(state, state.task_at(task.channel, task.seq)) for state in states]
-            if all(_did_its_part(snapshot, state, call, task) for state, call in calls) and not _came_too_late(calls):
-                return _verdict(snapshot, task, [call for _, call in calls if call])
+        present, missing, doubtful = waits.roll(snapshot, task)
+        if not missing and not doubtful and waits.count_peers(task, present):
+            failed = task.state is State.FAILED
+            # A rank may call new_group without being a member, and has then a say in its own call only.
+            key = (task.channel, task.seq, failed, None if task.rank in present else task.rank)
+            if key not in tests:
+                tests[key] = _all_did_their_part(snapshot, _calls(snapshot, task), failed=failed)
+            if tests[key](task):
+                return _verdict(snapshot, task, [call for _, call in _calls(snapshot, task) if call])
     return None
+
+
+def _calls(snapshot: Snapshot, task: CommTask) -> _Calls:
+    states = (snapshot.ranks[rank] for rank in (task.rank, *task.peers))
+    return [(state, state.task_at(task.channel, task.seq)) for state in states]
 
 
 def _last_failures(snapshot: Snapshot) -> list[CommTask]:
@@ -38,21 +55,44 @@ def _last_failures(snapshot: Snapshot) -> list[CommTask]:
     return sorted(found, key=lambda task: task.changed_at)
 
 
-def _came_too_late(calls: list[tuple[RankState, CommTask | None]]) -> bool:
+def _came_too_late(calls: _Calls) -> bool:
     """Whether one rank had given the call up before another of its host made it."""
-    made = [(state.host, call) for state, call in calls if call]
-    failed = [(host, call.changed_at) for host, call in made if call.state is State.FAILED]
-    return any(call.issued_at > at for host, call in made for there, at in failed if there == host)
+    given_up: dict[str, float] = {}
+    for state, call in calls:
+        if call and call.state is State.FAILED:
+            given_up[state.host] = min(call.changed_at, given_up.get(state.host, math.inf))
+    return any(call.issued_at > given_up.get(state.host, math.inf) for state, call in calls if call)
 
 
-def _did_its_part(snapshot: Snapshot, state: RankState, call: CommTask | None, task: CommTask) -> bool:
-    if task.state is State.FAILED:
-        first, told = snapshot.ranks[task.rank].ending, state.told_to_end_at
-        if first and told is not None and first.at < told and call and (call.is_open or call.state is State.FAILED):
-            return True  # it was still in the call when the launcher saw the other's timeout, and ended the job
-        went = [state.told_to_end_at, state.ending.at if state.ending else None, *state.closed.values()]
-        failed_first = call is not None and call.state is State.FAILED and state.told_to_end_at is None
-        return failed_first or all(at is None or at > task.changed_at + waits.MOMENT for at in went)
+def _all_did_their_part(snapshot: Snapshot, calls: _Calls, *, failed: bool) -> Callable[[CommTask], bool]:
+    """A test for the tasks of one place. Where they failed, it depends on who had gone by the time that each did."""
+    if _came_too_late(calls):
+        return lambda task: False
+    if not failed:
+        stays = all(_stays_in(snapshot, state, call) for state, call in calls)
+        return lambda task: stays
+    departures = sorted(filter(None, (_departure(state, call) for state, call in calls)))
+    first_told = list(accumulate((told for _, told in departures), min))
+
+    def nobody_left_first(task: CommTask) -> bool:
+        gone = bisect_right(departures, (task.changed_at + waits.MOMENT, math.inf))
+        ending = snapshot.ranks[task.rank].ending
+        # They may have been still in the call when the launcher saw this rank's timeout, and ended the job.
+        return not gone or (ending is not None and ending.at < first_told[gone - 1])
+
+    return nobody_left_first
+
+
+def _departure(state: RankState, call: CommTask | None) -> tuple[float, float] | None:
+    """When a rank went, unless its own failure came first; and when it was told to, if it was in the call then."""
+    told, failed = state.told_to_end_at, call is not None and call.state is State.FAILED
+    went = [at for at in (told, state.ending.at if state.ending else None, *state.closed.values()) if at is not None]
+    if not went or (failed and told is None):
+        return None
+    return min(went), told if told is not None and call and (call.is_open or failed) else -math.inf
+
+
+def _stays_in(snapshot: Snapshot, state: RankState, call: CommTask | None) -> bool:
     if state.stopped or state.ending:
         return False
     if call is None or not (call.is_open or call.blocked):
@@ -69,7 +109,7 @@ def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdi
     outcome = "it failed" if failed else f"it has not finished in {wording.seconds(waits.waited_for(snapshot, task))}"
     done = [call.rank for call in calls if call.state is State.FINISHED]
     endings = (snapshot.ranks[call.rank].ending for call in calls)
-    errors = [str(ending.raised) for ending in endings if ending and ending.raised]
+    errors = [ending.raised for ending in endings if ending and ending.raised]
     return Verdict(
         "transport",
         f"{ranks(call.rank for call in calls)} all started {name}, and {outcome}",
@@ -78,6 +118,6 @@ def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdi
         waiting=tuple(sorted(call.rank for call in calls if call.is_open)),
         heading=wording.heading(task),
         calls=wording.rows(calls),
-        details=(*([Detail(f"It finished on {ranks(done)}.")] if done else []), *map(Detail, errors[:1])),
+        details=(*([Detail(f"It finished on {ranks(done)}.")] if done else []), *(Detail(str(e)) for e in errors[:1])),
         advice=_DEVICE if task.stream else _NETWORK,
     )

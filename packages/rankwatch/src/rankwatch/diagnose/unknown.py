@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 from rankwatch.diagnose import waits, wording
+from rankwatch.diagnose.memo import per_object
+from rankwatch.diagnose.waits import Ranks
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Snapshot
 from rankwatch.task import ANY, CommTask
@@ -18,8 +23,12 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         advice = "A rank is a process that calls rankwatch.init, or joins a world of an adapted framework."
         return Verdict("unknown", "no rank was seen", advice=advice)
     overdue = waits.overdue(snapshot)
+    everyone, movers_among = frozenset(snapshot.ranks), per_object(partial(_movers, snapshot))
     for task in overdue:
-        if gap := _gap(snapshot, task):
+        doubtful = waits.roll(snapshot, task).doubtful if task.channel else everyone
+        if task.channel and not waits.count_peers(task, doubtful):
+            continue
+        if not _any_moves(snapshot, task, movers_among(doubtful)):
             tasks = [other for other in overdue if (other.channel, other.seq) == (task.channel, task.seq)]
             waiting = tuple(sorted(other.rank for other in tasks))
             duration = wording.seconds(waits.waited_for(snapshot, task))
@@ -31,34 +40,47 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
                 waiting=waiting,
                 heading=wording.heading(task),
                 calls=wording.rows(tasks),
-                advice=gap,
+                advice=_gap(snapshot, task),
             )
     return _victims_only(snapshot)
 
 
+def _movers(snapshot: Snapshot, among: Ranks) -> dict[str, list[int]]:
+    """For each group, those of these ranks that have used it within `stall_after`."""
+    movers: dict[str, list[int]] = {}
+    for state in filter(None, map(snapshot.ranks.get, among)):
+        for group, at in state.history.active.items():
+            if snapshot.now - at < snapshot.stall_after:
+                movers.setdefault(group, []).append(state.rank)
+    return movers
+
+
+def _any_moves(snapshot: Snapshot, task: CommTask, movers: dict[str, list[int]]) -> bool:
+    ignored = waits.background(snapshot, task) if movers else []
+    alone = [task.rank] if task.channel and task.peer == ANY else []  # it is no peer of its own
+    return any(group not in ignored and who != alone for group, who in movers.items())
+
+
 def _gap(snapshot: Snapshot, task: CommTask) -> str:
     doubtful = waits.doubtful(snapshot, task)
-    seen = [snapshot.ranks[peer] for peer in doubtful or snapshot.ranks if peer in snapshot.ranks]
-    ignored = waits.background(snapshot, task)
-    if any(waits.idle_for(snapshot, state, ignored) < snapshot.stall_after for state in seen):
-        return ""
     if task.channel is None:
         return "The members of this call are not known, or it waits for calls that were left unfinished."
     if unseen := [peer for peer in doubtful if peer not in snapshot.ranks]:
         return f"{ranks(unseen, 'was', 'were').capitalize()} not seen: on another host, or not started."
-    if partial := [state.rank for state in seen if doubtful and (not state.complete or state.overflowed)]:
-        return f"The journal of {ranks(partial)} is incomplete."
-    if task.is_message and doubtful and (task.peer == ANY or waits.takes_any_source(snapshot, task.channel)):
+    if cut := [peer for peer in doubtful if not snapshot.ranks[peer].complete or snapshot.ranks[peer].overflowed]:
+        return f"The journal of {ranks(cut)} is incomplete."
+    if task.is_message and (task.peer == ANY or waits.takes_any_source(snapshot, task.channel)):
         return "Receives from any source leave open which message pairs with which."
-    return "This group carries calls that rankwatch cannot count." if doubtful else ""
+    return "This group carries calls that rankwatch cannot count."
 
 
 def _victims_only(snapshot: Snapshot) -> Verdict | None:
+    told = (state.told_to_end_at for state in snapshot.ranks.values())
+    first_told = min((at for at in told if at is not None), default=math.inf)
     victims = [
         (ending.at, state.rank, ending.raised, ending.stack)
         for state in snapshot.ranks.values()
-        if (ending := state.ending) and ending.abnormal
-        if all(other.told_to_end_at is None or other.told_to_end_at > ending.at for other in snapshot.ranks.values())
+        if (ending := state.ending) and ending.abnormal and ending.at < first_told
         if ending.signal == "SIGABRT" or (ending.raised and ending.raised.from_comm) or state.history.failed
     ]
     if not victims:

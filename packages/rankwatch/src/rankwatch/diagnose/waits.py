@@ -1,9 +1,16 @@
-"""Who waits for whom, as far as the journals tell."""
+"""Who waits for whom, as far as the journals tell.
+
+All members of a group wait at one place, a call of a channel. `roll` and `members` answer once for all of them, with
+shared sets. A rule that asks `task.peers`, `missing` or `doubtful` of every task takes time in the square of the ranks.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import compress
+from typing import NamedTuple
 
+from rankwatch.diagnose.memo import per_snapshot
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import ANY, Channel, CommTask, State
 
@@ -11,6 +18,17 @@ SETTLING = 0.5
 """A backend refuses a bad call at once. One that has lasted this long keeps its number."""
 MOMENT = 1.0
 """A shorter wait is ordinary traffic."""
+
+Ranks = frozenset[int]
+NOBODY: Ranks = frozenset()
+
+
+class Roll(NamedTuple):
+    """A task's `members`, by whether they have made the call that pairs with it."""
+
+    present: Ranks = NOBODY
+    missing: Ranks = NOBODY
+    doubtful: Ranks = NOBODY
 
 
 def settled(state: RankState, task: CommTask) -> bool:
@@ -39,26 +57,84 @@ def issued(snapshot: Snapshot, task: CommTask, peer: int) -> bool | None:
     return False if state.complete and not (state.overflowed and (not count or task.op == "send")) else None
 
 
+@per_snapshot
+def _groups(snapshot: Snapshot) -> dict[str, Ranks]:
+    return {}
+
+
+@per_snapshot
+def _rolls(snapshot: Snapshot) -> dict[tuple[Channel, int], Roll]:
+    return {}
+
+
+def members(snapshot: Snapshot, task: CommTask) -> Ranks:
+    """Its one peer, or else its whole group, with its own rank."""
+    if task.channel is None or task.group is None:
+        return NOBODY
+    if task.peer != ANY:
+        return frozenset((task.peer,))
+    groups = _groups(snapshot)
+    if task.group.key not in groups:
+        groups[task.group.key] = frozenset(task.group.members)
+    return groups[task.group.key]
+
+
+def is_peer(snapshot: Snapshot, task: CommTask, rank: int) -> bool:
+    """`rank in task.peers`"""
+    return (rank != task.rank or rank == task.peer) and rank in members(snapshot, task)
+
+
+def count_peers(task: CommTask, among: Ranks) -> int:
+    """How many of some of its members are not the task's own rank."""
+    return len(among) - (task.peer == ANY and task.rank in among)
+
+
+def roll(snapshot: Snapshot, task: CommTask) -> Roll:
+    channel = task.channel
+    if channel is None:
+        return Roll()
+    if task.peer != ANY:
+        answer, peer = issued(snapshot, task, task.peer), frozenset((task.peer,))
+        return Roll(peer) if answer else Roll(NOBODY, NOBODY, peer) if answer is None else Roll(NOBODY, peer)
+    rolls = _rolls(snapshot)
+    if known := rolls.get((channel, task.seq)):
+        return known
+    if task.op == "recv":
+        return Roll(doubtful=members(snapshot, task))
+    answers: dict[bool | None, list[int]] = {True: [], False: [], None: []}
+    for rank in members(snapshot, task):
+        answers[issued(snapshot, task, rank)].append(rank)
+    found = rolls[channel, task.seq] = Roll(*(frozenset(ranks) or NOBODY for ranks in answers.values()))
+    return found
+
+
 def missing(snapshot: Snapshot, task: CommTask) -> list[int]:
-    return [peer for peer in task.peers if issued(snapshot, task, peer) is False]
+    return _peers_among(task, roll(snapshot, task).missing)
 
 
 def doubtful(snapshot: Snapshot, task: CommTask) -> list[int]:
-    return [peer for peer in task.peers if issued(snapshot, task, peer) is None]
+    return _peers_among(task, roll(snapshot, task).doubtful)
 
 
-def needs(task: CommTask) -> tuple[int, ...]:
-    """The peers without whose data it cannot finish on any backend. A sender may be let go early."""
-    flow = task.flow
+def _peers_among(task: CommTask, ranks: Ranks) -> list[int]:
+    return [peer for peer in task.peers if peer in ranks] if ranks else []
+
+
+def needed(task: CommTask, among: Ranks) -> Ranks:
+    """Those of some members without whose data it cannot finish on any backend. A sender may be let go early."""
+    flow, splits = task.flow, task.recv_splits
     if flow == "pairwise":
-        return tuple(peer for peer in task.peers if task.elements_from(peer))
+        if len(splits) == 1:
+            return among if splits[0] else NOBODY
+        everyone = task.group.members if task.group else ()
+        return among.intersection(compress(everyone, splits)) if among and len(splits) == len(everyone) else NOBODY
     if task.dtype and not task.count:
-        return ()
+        return NOBODY
     if flow == "from_root":
-        return () if task.root == task.rank else (task.root,)
+        return NOBODY if task.root == task.rank else among & {task.root}
     if flow == "to_root":
-        return task.peers if task.root == task.rank else ()
-    return () if flow == "out" or (flow == "in" and task.peer == ANY) else task.peers
+        return among if task.root == task.rank else NOBODY
+    return NOBODY if flow == "out" or (flow == "in" and task.peer == ANY) else among
 
 
 def is_listener(task: CommTask) -> bool:
@@ -85,7 +161,7 @@ def waits(snapshot: Snapshot, state: RankState, at_least: float = MOMENT) -> lis
 
 def idle_for(snapshot: Snapshot, state: RankState, ignoring: Iterable[str] = ()) -> float:
     """Seconds since the rank last issued or finished a call, on any group but those."""
-    ignored = set(ignoring)
+    ignored = frozenset(ignoring)
     times = [at for group, at in state.history.active.items() if group not in ignored]
     return snapshot.now - max([snapshot.awake_since, *times])
 
@@ -99,6 +175,11 @@ def background(snapshot: Snapshot, task: CommTask) -> list[str]:
 
 def overdue(snapshot: Snapshot) -> list[CommTask]:
     """Each channel's oldest task that a rank has waited for past `stall_after`, while doing nothing else."""
+    return list(_overdue(snapshot))
+
+
+@per_snapshot
+def _overdue(snapshot: Snapshot) -> list[CommTask]:
     found: dict[tuple[int, object], CommTask] = {}
     for state in snapshot.ranks.values():
         for task in waits(snapshot, state, snapshot.stall_after):
@@ -121,24 +202,41 @@ def queued_behind(state: RankState, task: CommTask) -> Iterator[CommTask]:
             yield earlier
 
 
+def unresolved(state: RankState) -> list[CommTask]:
+    """The tasks that another rank's absence may keep open or have made fail, oldest first."""
+    tasks = sorted((*state.history.unfinished, *state.history.failed), key=lambda task: task.index)
+    return [task for task in tasks if not is_listener(task)]
+
+
 def left_waiting(snapshot: Snapshot, rank: int) -> list[CommTask]:
     """Each other rank's oldest task that this rank's absence keeps open, or has made fail."""
     found = []
     for state in snapshot.ranks.values():
-        tasks = sorted((*state.history.unfinished, *state.history.failed), key=lambda task: task.index)
-        shared = [task for task in tasks if rank in task.peers and not is_listener(task)]
-        found += sorted(shared, key=lambda task: issued(snapshot, task, rank) is not False)[:1]
+        if shared := [task for task in unresolved(state) if is_peer(snapshot, task, rank)]:
+            found.append(next((task for task in shared if issued(snapshot, task, rank) is False), shared[0]))
     return found
 
 
 def behind(snapshot: Snapshot, culprits: Iterable[int]) -> tuple[int, ...]:
     """Every rank that waits for the culprits, directly or through others."""
-    edges = {
-        state.rank: {peer for task in waits(snapshot, state, 0.0) for peer in missing(snapshot, task) or task.peers}
-        for state in snapshot.ranks.values()
-    }
-    reached = set(culprits)
-    first = set(reached)
-    while new := {rank for rank, peers in edges.items() if rank not in reached and peers & reached}:
-        reached |= new
+    queues: dict[int, tuple[Ranks, list[int]]] = {}  # by the id of the set that they wait for
+    held_up_by: dict[int, list[list[int]]] = {}
+    for state in snapshot.ranks.values():
+        for task in waits(snapshot, state, 0.0):
+            if task.peer != ANY and task.channel:
+                held_up_by.setdefault(task.peer, []).append([state.rank])
+                continue
+            awaited = roll(snapshot, task).missing or members(snapshot, task)
+            queues.setdefault(id(awaited), (awaited, []))[1].append(state.rank)
+    for awaited, queue in queues.values():
+        for rank in awaited:
+            held_up_by.setdefault(rank, []).append(queue)
+    first = set(culprits)
+    reached, frontier = set(first), list(first)
+    while frontier:
+        for queue in held_up_by.get(frontier.pop(), ()):
+            while queue:
+                if (rank := queue.pop()) not in reached:
+                    reached.add(rank)
+                    frontier.append(rank)
     return tuple(sorted(reached - first))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import attrgetter
 
+from rankwatch.diagnose.memo import per_object
 from rankwatch.stack import Frame, Raised, Stack, innermost, readable
 from rankwatch.task import CommTask, GroupInfo, Label
 from rankwatch.text import ranks
@@ -12,6 +14,7 @@ from rankwatch.verdict import CallRow, Site
 
 _MOST_SITES = 8
 _SHOWN_FRAMES = 4
+_SPELLED = attrgetter("op", "backend", "dtype", "count", "reduce_op", "root", "peer", "tag")
 
 
 def group_name(group: GroupInfo | None) -> str:
@@ -37,9 +40,14 @@ def where(stack: Stack) -> str:
 def rows(tasks: Iterable[CommTask], *, with_group: bool = False) -> tuple[CallRow, ...]:
     """One row for all ranks that made the same call from the same line with the same labels, the largest first."""
     alike: dict[tuple[str, str, tuple[tuple[str, Label], ...]], set[int]] = {}
+    line_of, frame_in = per_object(where), per_object(innermost)
+    spellings: dict[object, str] = {}
     for task in tasks:
-        text = f"{task.spelled} on {group_name(task.group)}" if with_group or task.op == "connect" else task.spelled
-        line, wait = where(task.stack), innermost(task.waits_at)
+        key = (_SPELLED(task), task.group if task.op == "new_group" else None)  # which spells out its members
+        text = spellings.get(key) or spellings.setdefault(key, task.spelled)
+        if with_group or task.op == "connect":
+            text += f" on {group_name(task.group)}"
+        line, wait = line_of(task.stack), frame_in(task.waits_at)
         if wait and task.blocked and str(wait) != line:
             line += f", waits at {replace(wait, function='')}"
         alike.setdefault((text, line, tuple(sorted(task.labels.items()))), set()).add(task.rank)
@@ -58,7 +66,8 @@ def sites(places: Iterable[tuple[int, Frame | None]]) -> tuple[Site, ...]:
 
 
 def lines_of(tasks: Iterable[CommTask]) -> list[tuple[int, Frame | None]]:
-    return [(task.rank, innermost(task.stack)) for task in tasks]
+    frame_in = per_object(innermost)
+    return [(task.rank, frame_in(task.stack)) for task in tasks]
 
 
 def inside_out(rank: int, stack: Stack) -> list[tuple[int, Frame | None]]:
