@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import statistics
 import sys
 import time
@@ -33,7 +34,7 @@ def fill_the_journal() -> None:
 
 def fault(cause: str) -> None:
     fill_the_journal()
-    faulty = dist.get_rank() == 1
+    faulty = dist.get_rank() == dist.get_world_size() - 2
     if faulty:
         tell("fault", time.monotonic())
         FAULTS[cause]()
@@ -59,6 +60,24 @@ def idle(state: str) -> None:
         for _ in range(10):
             dist.all_reduce(torch.ones(1))
         time.sleep(0.1)
+
+
+def soak(count: str) -> None:
+    tensor = torch.zeros(1)
+    for done in range(100, int(count) + 1, 100):
+        for work in [dist.all_reduce(tensor, async_op=True) for _ in range(99)]:
+            work.wait()
+        dist.barrier()
+        if done % (int(count) // 10) == 0 and dist.get_rank() == 0:
+            tell("done", done)
+    time.sleep(1)
+
+
+def steps(slowness: str) -> None:
+    model = DistributedDataParallel(torch.nn.Linear(8, 8))
+    for _ in range(100):
+        time.sleep(0.05 * (float(slowness) if dist.get_rank() == 2 else 1) * random.uniform(0.95, 1.05))
+        model(torch.ones(2, 8)).sum().backward()
 
 
 def timed(work: str) -> None:

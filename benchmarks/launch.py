@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,11 +13,10 @@ from pathlib import Path
 
 import psutil
 
-_LIMIT = 180
-
 
 class Job:
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
+    def __init__(self, process: "subprocess.Popen[str]", scratch: Path) -> None:
+        self.scratch = scratch
         self.process = psutil.Process(process.pid)
         self._lines = process.stdout or ()
 
@@ -35,20 +36,41 @@ class Job:
 
 @contextlib.contextmanager
 def launch(
-    ranks: int, *arguments: str, watched: bool, group_timeout: float = 600, script: str = "job.py"
+    ranks: int,
+    *arguments: str,
+    watched: bool,
+    nodes: int = 1,
+    group_timeout: float = 600,
+    script: str = "job.py",
+    limit: float = 180,
 ) -> Iterator[Job]:
+    """Each node has a torchrun and a watcher of its own."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [
-            *([sys.executable, "-m", "rankwatch", "run", "--"] if watched else []),
-            *(sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
-            *("--nproc-per-node", str(ranks), str(Path(__file__).resolve().with_name(script)), *arguments),
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            meeting = [
+                "--nnodes",
+                str(nodes),
+                "--master-addr",
+                "127.0.0.1",
+                "--master-port",
+                str(probe.getsockname()[1]),
+            ]
+        commands = [
+            [
+                *([sys.executable, "-m", "rankwatch", "run", "--dir", "run", "--"] if watched else []),
+                *(sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"),
+                *([*meeting, "--node-rank", str(node)] if nodes > 1 else ["--standalone"]),
+                *("--nproc-per-node", str(ranks // nodes), str(Path(__file__).resolve().with_name(script)), *arguments),
+            ]
+            for node in range(nodes)
         ]
+        command = commands[0] if nodes == 1 else ["sh", "-c", " & ".join([*map(shlex.join, commands), "wait"])]
         env = {**os.environ, "TMPDIR": scratch, "GROUP_TIMEOUT": str(group_timeout)}
         with subprocess.Popen(
             command, cwd=scratch, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as process:
-            job = Job(process)
-            timer = threading.Timer(_LIMIT, job.kill)
+            job = Job(process, Path(scratch))
+            timer = threading.Timer(limit, job.kill)
             timer.start()
             try:
                 yield job
