@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import weakref
 
 import paddle
 import pytest
@@ -11,6 +12,7 @@ from watched import KILL, assert_healthy, watch
 from rankwatch import Call, State
 from rankwatch_paddle import private
 from rankwatch_paddle.record import calls
+from rankwatch_paddle.record.reducer import Buckets
 
 _SENDS_NOTHING = {"name", "rank", "size", "eager_connect", "eager_connect_ring_exchange", "erase_stream"}
 _SENDS_NOTHING |= {"shutdown", "restart", private.START_BATCH, private.END_BATCH}
@@ -61,6 +63,24 @@ def test_spelling_matches_an_overload(name):
 def test_cpp_ops_are_where_they_are_looked_for():
     current, older = private.operators()
     assert calls.OPERATORS.keys() <= vars(current).keys() and calls.OLDER_OPERATORS.keys() & vars(older).keys()
+
+
+def test_search_for_unused_parameters_keeps_no_graph_alive():
+    class Saves(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context, x):
+            context.saved = activation = set()
+            activations.append(weakref.ref(activation))
+            return x * 2
+
+        @staticmethod
+        def backward(_context, gradient):
+            return gradient
+
+    activations, layer = [], paddle.nn.Linear(1, 1)
+    buckets = Buckets(layer.parameters(), [[0, 1]], [False, False], finds_unused=True)
+    buckets.prepare([Saves.apply(layer(paddle.ones([1]))) + 1])
+    assert activations[0]() is None
 
 
 def test_part_of_a_tensor_shares_its_memory():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -53,6 +55,17 @@ def make_process_group(transport: str, store: Any, rank: int, size: int, id: int
 def after_gradient(parameter: Any, hook: Callable[[], object]) -> None:
     """Such hooks run in the order in which they were added, DataParallel's own among them."""
     parameter._register_backward_hook(hook)
+
+
+def node_of(tensor: Any) -> Any:
+    """`grad_fn`. Each read of that leaks a reference, which would keep the whole graph and its activations for ever."""
+    node = tensor.grad_fn
+    if node is not None:
+        references = sys.getrefcount(node)
+        if tensor.grad_fn is node and sys.getrefcount(node) == references + 1:
+            for _ in range(2):
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
 
 
 def part_of(flat: Any, start: int, count: int) -> Any:

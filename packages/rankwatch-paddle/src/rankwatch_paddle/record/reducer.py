@@ -27,7 +27,7 @@ class Buckets:
     def __init__(
         self, parameters: Sequence[Any], buckets: Sequence[Sequence[int]], sparse: Sequence[bool], finds_unused: bool
     ) -> None:
-        self._nodes = [parameter.grad_fn.node_ptr() for parameter in parameters]
+        self._nodes = [private.node_of(parameter).node_ptr() for parameter in parameters]
         self._buckets = buckets
         self._bucket_of = {index: number for number, bucket in enumerate(buckets) for index in bucket}
         self._finds_unused = finds_unused
@@ -70,7 +70,7 @@ def _sum(dtype: str, count: int) -> Call:
 
 
 def _nodes_behind(outputs: Iterable[Any]) -> set[int]:
-    reached, todo = set(), [node for output in outputs if not output.stop_gradient and (node := output.grad_fn)]
+    reached, todo = set(), [node for one in outputs if not one.stop_gradient and (node := private.node_of(one))]
     while todo:
         for node in todo.pop().next_functions:
             if node is not None and (address := node.node_ptr()) not in reached:
