@@ -10,7 +10,7 @@ from paddles import JOBS, forked, tasks_of
 from watched import KILL, assert_healthy, watch
 
 from rankwatch import Call, State
-from rankwatch_paddle import private
+from rankwatch_paddle import plugin, private
 from rankwatch_paddle.record import calls
 from rankwatch_paddle.record.reducer import Buckets
 
@@ -81,6 +81,20 @@ def test_search_for_unused_parameters_keeps_no_graph_alive():
     buckets = Buckets(layer.parameters(), [[0, 1]], [False, False], finds_unused=True)
     buckets.prepare([Saves.apply(layer(paddle.ones([1]))) + 1])
     assert activations[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("words", "is_comm"),
+    [
+        ("remote process exited or there was a network error", True),
+        ("unhandled system error (run with NCCL_DEBUG=INFO for details)", True),
+        ("unhandled cuda error (run with NCCL_DEBUG=INFO for details)", False),
+        ("invalid argument", False),
+    ],
+)
+def test_nccls_error_over_a_lost_peer_is_no_fault_of_this_rank(words, is_comm):
+    error = OSError(f"(External) Failed, NCCL error ../paddle/phi/core/distributed/nccl_comm_context.cc:76 '{words}'")
+    assert plugin.rankwatch_is_comm_error(error) is is_comm
 
 
 def test_part_of_a_tensor_shares_its_memory():

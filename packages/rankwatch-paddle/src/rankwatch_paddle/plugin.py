@@ -12,8 +12,12 @@ from rankwatch_paddle.support import SUPPORT
 
 RANKWATCH_API = 1
 
-# Paddle has no exception of its own. gloo's messages name its source file; NCCL's 2 and 6 are a system's or a peer's.
-_COMM_MESSAGE = re.compile(r"\bgloo/(transport|rendezvous)/|NCCL error\([26]\)|/distributed/store/tcp_utils\.")
+# Paddle has no exception of its own. gloo's messages name its source file. NCCL's errors of a system or a peer come
+# by number from kernels, and by NCCL's words from process groups.
+_COMM_MESSAGE = re.compile(
+    r"\bgloo/(transport|rendezvous)/|/distributed/store/tcp_utils\."
+    r"|NCCL error(\([26]\)| \S+ '(unhandled system error|remote process exited))"
+)
 _installed = contextlib.ExitStack()
 
 
