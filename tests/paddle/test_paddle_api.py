@@ -5,7 +5,15 @@ import functools
 import paddle
 import pytest
 from paddles import JOBS, ON_GLOO, forked, launched
-from watched import API_JOB, KILL, assert_fault, assert_healthy, assert_same_numbers_and_no_other_framework, watch
+from watched import (
+    API_JOB,
+    KILL,
+    assert_fault,
+    assert_healthy,
+    assert_same_numbers_and_no_other_framework,
+    unwatched,
+    watch,
+)
 
 import rankwatch
 from rankwatch.testing.ranks import variables
@@ -18,6 +26,11 @@ def test_api_beside_paddles_own(tmp_path, scenario):
     run = watch(tmp_path, forked(3, JOBS / "api.py", scenario), *KILL)
     assert_healthy(run)
     assert run.out.count("done") == 3
+
+
+def test_call_fails_at_once_if_its_peers_have_aborted_theirs(tmp_path):
+    run = unwatched(tmp_path, forked(3, JOBS / "api.py", "comes_after_its_peers_gave_up"))
+    assert (run.status, run.out.count("done")) == (0, 3)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """api.py SCENARIO: the collectives API beside Paddle's own."""
 
+import contextlib
 import os
 import sys
 import time
@@ -46,6 +47,24 @@ def steps_round_gloos_traps():
         (world.recv if world.rank else world.send)(x, 1 - world.rank)
     world.all_reduce(x)
     assert x[0] == 7
+
+
+def comes_after_its_peers_gave_up():
+    world = rankwatch.init("paddle")
+    group = world.subgroup([0, 1, 2], "impatient")
+    group.barrier()
+    if world.rank < 2:
+        group.all_reduce(paddle.ones([1]), async_op=True)
+        time.sleep(0.2)
+        group.abort()
+    world.barrier()
+    if world.rank == 2:
+        began = time.monotonic()
+        with contextlib.suppress(rankwatch.CommError), group:
+            group.all_reduce(paddle.ones([1]))
+            raise AssertionError("it had no one to reduce with")
+        assert time.monotonic() - began < 10
+    world.barrier()
 
 
 def outwaits_gloos_timeout():

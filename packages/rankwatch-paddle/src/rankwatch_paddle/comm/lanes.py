@@ -98,6 +98,8 @@ class Lane:
         mine = zlib.crc32(signature(request).encode())
         if others := [rank for rank, theirs in zip(line.members, line.exchange(mine), strict=True) if theirs != mine]:
             raise ValueError(f"{ranks(others)} made another call than this {request.op}, or passed other arguments")
+        if request.count:  # a peer may have given up since it spoke, and gloo would wait 30 s for it
+            line.exchange(0)
         self._pooled = None  # unless it ends well
         Gloo(pooled.process_group, line).run(request)
         self._pooled = pooled
