@@ -98,8 +98,9 @@ def test_nccls_error_over_a_lost_peer_is_no_fault_of_this_rank(words, is_comm):
 
 
 def test_part_of_a_tensor_shares_its_memory():
-    whole = paddle.arange(6)
-    assert private.part_of(whole, 2, 3).data_ptr() == whole.data_ptr() + 16
+    whole = paddle.arange(6).reshape([2, 3])
+    part = private.part_of(whole, 2, 3)
+    assert (part.data_ptr(), part.tolist(), list(whole.shape)) == (whole.data_ptr() + 16, [2, 3, 4], [2, 3])
     assert private.has_memory(whole) and not private.has_memory(paddle.Tensor())
 
 

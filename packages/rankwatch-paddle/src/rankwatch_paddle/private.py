@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 import paddle
@@ -68,9 +69,12 @@ def node_of(tensor: Any) -> Any:
     return node
 
 
-def part_of(flat: Any, start: int, count: int) -> Any:
-    """A tensor on the same memory."""
-    return flat._slice(start, start + count)
+def part_of(tensor: Any, start: int, count: int) -> Any:
+    """Some of its elements, on the same memory. `view` would keep the shape under FLAGS_use_stride_kernel=0."""
+    flat = core.DenseTensor()
+    flat._share_data_with(tensor.get_tensor())
+    flat._set_dims([prod(tensor.shape)])
+    return core.eager.Tensor(flat._slice(start, start + count), tensor.place)
 
 
 def has_memory(tensor: Any) -> bool:

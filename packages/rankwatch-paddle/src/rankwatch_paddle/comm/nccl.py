@@ -103,7 +103,5 @@ def _message(request: Request) -> Message:
 
 
 def _parts(op: str, tensor: Any, counts: Sequence[int]) -> list[Message]:
-    if not any(counts):
-        return []
-    flat, places = tensor.detach().view([-1]), zip(itertools.accumulate(counts, initial=0), counts, strict=False)
-    return [(op, private.part_of(flat, start, count), peer) for peer, (start, count) in enumerate(places) if count]
+    places = zip(itertools.accumulate(counts, initial=0), counts, strict=False)
+    return [(op, private.part_of(tensor, start, count), peer) for peer, (start, count) in enumerate(places) if count]
