@@ -25,6 +25,7 @@ from rankwatch_paddle.comm import backend
 
 is_capturing = False
 
+_default_device = {"name": "gpu"}
 _groups = {}
 _batch = None
 _counts = Counter()
@@ -69,6 +70,12 @@ def synchronize():
     event = Event()
     event.record()
     event.reached.wait()
+
+
+def _current_stream(device=None):
+    if (device or _default_device["name"]) == "cpu":
+        raise TypeError("the CPU has no stream")
+    return _current
 
 
 def compute(seconds):
@@ -213,7 +220,7 @@ def install():
     """After `import paddle`, and before the first group."""
     global _current
     _current = Stream()
-    _current.stream_base = _current
+    _current.stream_base, _current.device = _current, SimpleNamespace(get_device_id=lambda: 0)
     make, make_reducer = collective._new_process_group_impl, core.EagerReducer.__init__
 
     def make_group(transport, store, rank, size, name, *args, group_id=0, **kwargs):
@@ -238,8 +245,8 @@ def install():
     for name, fake in others.items():
         _replace(name, fake)
     core.task, core.is_cuda_graph_capturing = Task, lambda: is_capturing
-    core.get_cuda_current_device_id, core.set_cuda_current_device_id = lambda: 0, lambda _: None
-    paddle.device.Event, paddle.device.current_stream = Event, lambda: _current
+    core.set_cuda_current_device_id, paddle.set_device = lambda _: None, lambda name: _default_device.update(name=name)
+    paddle.device.Event, paddle.device.current_stream = Event, _current_stream
     backend.transport, backend.device_of, backend._place = lambda: "nccl", lambda _: "cuda", lambda _: paddle.CPUPlace()
     to_numpy = backend.PaddleBackend.to_numpy
     backend.PaddleBackend.to_numpy = lambda self, tensor: (synchronize(), to_numpy(self, tensor))[1]

@@ -43,6 +43,9 @@ def every_stream_rule(rank):
         task.wait()
     (dist.isend if rank else dist.irecv)(x, 1 - rank).wait()
     loss.backward()
+    paddle.set_device("cpu")
+    dist.all_reduce(x, dist.ReduceOp.MAX)
+    paddle.set_device("gpu")
     assert time.monotonic() - began < 2
     synchronize()
     dist.barrier()

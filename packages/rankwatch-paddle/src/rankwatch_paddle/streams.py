@@ -10,9 +10,16 @@ from rankwatch.record import device
 from rankwatch_paddle import private
 
 
+def _current_stream() -> Any:
+    try:
+        return paddle.device.current_stream()
+    except TypeError:  # the job has made the CPU its default device, and passes GPU tensors all the same
+        return paddle.device.current_stream("gpu")
+
+
 def current() -> int:
     """A number for the current stream, never 0."""
-    return int(paddle.device.current_stream().stream_base.cuda_stream) + 1
+    return int(_current_stream().stream_base.cuda_stream) + 1
 
 
 def capturing() -> bool:
@@ -23,23 +30,25 @@ class Mark(device.Mark):
     """A point on the current stream."""
 
     def __init__(self) -> None:
-        self._device = private.core.get_cuda_current_device_id()
+        stream = _current_stream()
+        self._device = stream.device.get_device_id()
+        _enter(self._device)
         self._event = paddle.device.Event()
-        self._event.record()
+        self._event.record(stream)
 
     def query(self) -> bool:
         _enter(self._device)
         return bool(self._event.query())
 
     def hold_up_current_stream(self) -> None:
-        paddle.device.current_stream().wait_event(self._event)
+        _current_stream().wait_event(self._event)
 
 
 class TaskEnd(device.Mark):
     """The end of an asynchronous call, on its communicator's stream. Paddle's task holds no tensor."""
 
     def __init__(self, task: Any) -> None:
-        self._device = private.core.get_cuda_current_device_id()
+        self._device = _current_stream().device.get_device_id()
         self._task = task
 
     def query(self) -> bool:
@@ -51,5 +60,5 @@ class TaskEnd(device.Mark):
 
 
 def _enter(device: int) -> None:
-    """A new thread starts on device 0, where a query would open a context."""
+    """A new thread starts on device 0, where a query would open a context and an event would not fit the stream."""
     private.core.set_cuda_current_device_id(device)
