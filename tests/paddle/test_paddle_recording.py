@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import weakref
 
 import paddle
 import pytest
@@ -9,8 +10,9 @@ from paddles import JOBS, forked, tasks_of
 from watched import KILL, assert_healthy, watch
 
 from rankwatch import Call, State
-from rankwatch_paddle import private
+from rankwatch_paddle import plugin, private
 from rankwatch_paddle.record import calls
+from rankwatch_paddle.record.reducer import Buckets
 
 _SENDS_NOTHING = {"name", "rank", "size", "eager_connect", "eager_connect_ring_exchange", "erase_stream"}
 _SENDS_NOTHING |= {"shutdown", "restart", private.START_BATCH, private.END_BATCH}
@@ -63,9 +65,42 @@ def test_cpp_ops_are_where_they_are_looked_for():
     assert calls.OPERATORS.keys() <= vars(current).keys() and calls.OLDER_OPERATORS.keys() & vars(older).keys()
 
 
+def test_search_for_unused_parameters_keeps_no_graph_alive():
+    class Saves(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context, x):
+            context.saved = activation = set()
+            activations.append(weakref.ref(activation))
+            return x * 2
+
+        @staticmethod
+        def backward(_context, gradient):
+            return gradient
+
+    activations, layer = [], paddle.nn.Linear(1, 1)
+    buckets = Buckets(layer.parameters(), [[0, 1]], [False, False], finds_unused=True)
+    buckets.prepare([Saves.apply(layer(paddle.ones([1]))) + 1])
+    assert activations[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("words", "is_comm"),
+    [
+        ("remote process exited or there was a network error", True),
+        ("unhandled system error (run with NCCL_DEBUG=INFO for details)", True),
+        ("unhandled cuda error (run with NCCL_DEBUG=INFO for details)", False),
+        ("invalid argument", False),
+    ],
+)
+def test_nccls_error_over_a_lost_peer_is_no_fault_of_this_rank(words, is_comm):
+    error = OSError(f"(External) Failed, NCCL error ../paddle/phi/core/distributed/nccl_comm_context.cc:76 '{words}'")
+    assert plugin.rankwatch_is_comm_error(error) is is_comm
+
+
 def test_part_of_a_tensor_shares_its_memory():
-    whole = paddle.arange(6)
-    assert private.part_of(whole, 2, 3).data_ptr() == whole.data_ptr() + 16
+    whole = paddle.arange(6).reshape([2, 3])
+    part = private.part_of(whole, 2, 3)
+    assert (part.data_ptr(), part.tolist(), list(whole.shape)) == (whole.data_ptr() + 16, [2, 3, 4], [2, 3])
     assert private.has_memory(whole) and not private.has_memory(paddle.Tensor())
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 import paddle
@@ -55,9 +58,23 @@ def after_gradient(parameter: Any, hook: Callable[[], object]) -> None:
     parameter._register_backward_hook(hook)
 
 
-def part_of(flat: Any, start: int, count: int) -> Any:
-    """A tensor on the same memory."""
-    return flat._slice(start, start + count)
+def node_of(tensor: Any) -> Any:
+    """`grad_fn`. Each read of that leaks a reference, which would keep the whole graph and its activations for ever."""
+    node = tensor.grad_fn
+    if node is not None:
+        references = sys.getrefcount(node)
+        if tensor.grad_fn is node and sys.getrefcount(node) == references + 1:
+            for _ in range(2):
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
+def part_of(tensor: Any, start: int, count: int) -> Any:
+    """Some of its elements, on the same memory. `view` would keep the shape under FLAGS_use_stride_kernel=0."""
+    flat = core.DenseTensor()
+    flat._share_data_with(tensor.get_tensor())
+    flat._set_dims([prod(tensor.shape)])
+    return core.eager.Tensor(flat._slice(start, start + count), tensor.place)
 
 
 def has_memory(tensor: Any) -> bool:
