@@ -1,6 +1,8 @@
 """faults.py SCENARIO [spawn]: unmodified jobs with a fault. A verdict should lead with a line marked `# !`."""
 
 import ctypes
+import os
+import signal
 import sys
 import time
 
@@ -61,6 +63,14 @@ def crashes(rank):
     if rank == 1:
         ctypes.string_at(0)  # !
     warm_up()
+
+
+def killed_while_training(rank):
+    model = paddle.DataParallel(paddle.nn.Linear(4, 1))
+    for step in range(3):
+        if (rank, step) == (2, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+        model(paddle.ones([2, 4])).sum().backward()  # !
 
 
 def destroys_early(rank):

@@ -9,7 +9,8 @@ from rankwatch.diagnose import stragglers
 from rankwatch.diagnose.judge import judge
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
-from rankwatch.snapshot import Ending, RankState, Snapshot, ThreadStack
+from rankwatch.snapshot import Ending, History, RankState, Snapshot, ThreadStack
+from rankwatch.task import State
 from rankwatch.verdict import Verdict
 
 FORMAT = 1
@@ -109,7 +110,7 @@ def _state(member: Member, reader: JournalReader) -> RankState:
     closed = {groups[n].key: at for n, (at, issued) in notes.closed.items() if n in groups and issued <= ring.issued}
     return RankState(
         rank=member.rank,
-        tasks=reader.history(member.world),
+        tasks=_with_fatal_error(reader.history(member.world), member.ending),
         heads={} if member.world is None else ring.heads.get(member.world, {}),
         groups=tuple(groups.values()),
         closed=closed,
@@ -124,4 +125,16 @@ def _state(member: Member, reader: JournalReader) -> RankState:
         told_to_end_at=member.told_to_end_at,
         ending=member.ending,
         stacks=member.stacks,
+    )
+
+
+def _with_fatal_error(tasks: History, ending: Ending | None) -> History:
+    """A backend's error that nothing catches aborts the thread that made the call, as in Paddle's backward."""
+    if ending is None or ending.signal != "SIGABRT" or ending.native_thread:
+        return tasks
+    return History(
+        replace(task, state=State.FAILED, changed_at=ending.at, blocked=False)
+        if task.blocked and task.main_thread and task.is_open and not task.stream
+        else task
+        for task in tasks
     )
