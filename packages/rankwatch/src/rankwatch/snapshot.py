@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rankwatch.stack import Raised, Stack
-from rankwatch.task import OPEN, Channel, CommTask, GroupInfo, State, lazy
+from rankwatch.task import OPEN, Channel, CommTask, GroupInfo, State
+
+_Value = TypeVar("_Value")
+
+
+class _lazy(Generic[_Value]):
+    """`cached_property` without the lock that it takes before Python 3.12, which costs more than most values do."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value
 
 
 class Head(NamedTuple):
@@ -79,7 +94,7 @@ class _Index(NamedTuple):
 class History(tuple[CommTask, ...]):
     """A rank's unfinished and recent tasks, oldest first. Its indexes last for as long as the journal stands still."""
 
-    @lazy
+    @_lazy
     def numbered(self) -> Mapping[Channel, Mapping[int, CommTask]]:
         """The tasks by channel and sequence number."""
         channels: dict[Channel, dict[int, CommTask]] = {}
@@ -88,7 +103,7 @@ class History(tuple[CommTask, ...]):
                 channels.setdefault(channel, {})[task.seq] = task
         return channels
 
-    @lazy
+    @_lazy
     def _index(self) -> _Index:
         """What every judgement needs, in one pass: in a large job, fetching the tasks from memory is the main cost."""
         counts: dict[Channel, int] = {}
@@ -107,35 +122,37 @@ class History(tuple[CommTask, ...]):
                     with_splits.append(task)
         return _Index(counts, tuple(unfinished), tuple(failed), tuple(with_splits))
 
-    @lazy
+    @_lazy
     def counts(self) -> Mapping[Channel, int]:
         return self._index.counts
 
-    @lazy
+    @_lazy
     def unfinished(self) -> tuple[CommTask, ...]:
         return self._index.unfinished
 
-    @lazy
+    @_lazy
     def failed(self) -> tuple[CommTask, ...]:
         return self._index.failed
 
-    @lazy
+    @_lazy
     def has_recovered(self) -> bool:
         """Whether a call, other than a teardown, has finished that was issued after the last failure."""
         failed_at = max((task.changed_at for task in self.failed), default=0.0)
         return any(t.state is State.FINISHED and t.op != "destroy" and t.issued_at > failed_at for t in reversed(self))
 
-    @lazy
+    @_lazy
     def with_splits(self) -> tuple[CommTask, ...]:
         return self._index.with_splits
 
-    @lazy
+    @_lazy
     def active(self) -> Mapping[str, float]:
         """When a call was last issued or finished on each group, by the group's key."""
         times: dict[str, float] = {}
         for task in self:
             key = task.group.key if task.group else ""
-            times[key] = max(times.get(key, 0.0), task.issued_at, task.changed_at)
+            at = task.changed_at if task.changed_at > task.issued_at else task.issued_at
+            if at > times.setdefault(key, 0.0):
+                times[key] = at
         return times
 
 
@@ -170,7 +187,7 @@ class RankState:
     timings: Mapping[Channel, Timings] | None = None
     """They reach further back than the tasks that another node sends. None where the tasks tell all."""
 
-    @lazy
+    @_lazy
     def history(self) -> History:
         return self.tasks if isinstance(self.tasks, History) else History(self.tasks)
 
@@ -204,7 +221,7 @@ class Snapshot:
     """A rank's wait has run out, and it asks why. Waits with timeouts of their own then count as any other."""
     silent: tuple[SilentNode, ...] = ()
 
-    @lazy
+    @_lazy
     def derived(self) -> dict[object, Any]:
         """What rules have worked out from it and share with each other."""
         return {}

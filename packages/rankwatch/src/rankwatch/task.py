@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from rankwatch import ops
 from rankwatch.frameworks import SPELLINGS
@@ -22,22 +22,6 @@ ANY = -1
 
 API = "rankwatch"
 """The `backend` of the tasks with which the collectives API starts a world and closes a group."""
-
-
-_Value = TypeVar("_Value")
-
-
-class lazy(Generic[_Value]):
-    """`cached_property` without the lock that it takes before Python 3.12, which costs more than most values do."""
-
-    def __init__(self, compute: Callable[[Any], _Value]) -> None:
-        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
-
-    def __get__(self, instance: object, owner: type | None = None) -> _Value:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value = instance.__dict__[self._name] = self._compute(instance)
-        return value
 
 
 class State(enum.Enum):
@@ -69,7 +53,7 @@ class GroupInfo:
     description: str = field(default="", compare=False)
     stack: Stack = field(default=(), compare=False)
 
-    @lazy
+    @cached_property
     def key(self) -> str:
         """Equal on two ranks of a world when they mean the same group."""
         return f"{self.name}/{self.generation}/{zlib.crc32(','.join(map(str, self.members)).encode()):08x}"
@@ -120,7 +104,7 @@ def _collectives(group: str, backend: str, op: str) -> Channel | None:
     return None if ops.flow(op) == "local" else Channel(group, backend)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CommTask:
     """One call on one rank, as it stood at one instant. Times are seconds on the host's monotonic clock.
 
@@ -174,6 +158,17 @@ class CommTask:
     """Calls issued from `fence_stream` with this index or a higher one run only after this task."""
     labels: Mapping[str, Label] = field(default_factory=dict, hash=False)
     """What `rankwatch.label` had set when it was issued."""
+    channel: Channel | None = field(init=False, repr=False, compare=False)
+    """None for a call that pairs with no other."""
+
+    def __post_init__(self) -> None:
+        if self.group is None:
+            channel = None
+        elif self.op in ("send", "recv"):
+            channel = Channel(self.group.key, self.backend, *route(self.rank, self.op, self.peer, self.tag))
+        else:
+            channel = _collectives(self.group.key, self.backend, self.op)
+        object.__setattr__(self, "channel", channel)
 
     @property
     def op_name(self) -> str:
@@ -197,14 +192,6 @@ class CommTask:
         if self.tag:
             parts.append(f"tag {self.tag}")
         return " ".join(parts)
-
-    @lazy
-    def channel(self) -> Channel | None:
-        if self.group is None:
-            return None
-        if self.op in ("send", "recv"):
-            return Channel(self.group.key, self.backend, *route(self.rank, self.op, self.peer, self.tag))
-        return _collectives(self.group.key, self.backend, self.op)
 
     @property
     def flow(self) -> ops.Flow:

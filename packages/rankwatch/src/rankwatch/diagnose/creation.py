@@ -31,13 +31,21 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         for task in (*state.history.unfinished, *state.history.failed)
         if task.group and task.group.ordinal is not None and task.channel and waits.settled(state, task)
     ]
-    if not in_trouble:
+    if not in_trouble or not _may_clash(snapshot):
         return None
     names = _Names(snapshot)
     clash = min((ordinal for ordinal, meanings in names.meanings.items() if len(meanings) > 1), default=None)
     if clash is None or not (stuck := [task for task in in_trouble if _is_lost(snapshot, names, task)]):
         return None
     return _verdict(snapshot, names, {rank: own[clash] for rank, own in names.declared.items() if clash in own}, stuck)
+
+
+def _may_clash(snapshot: Snapshot) -> bool:
+    """The quick check: whether two groups that differ in anything share an ordinal."""
+    lists = {id(state.groups): state.groups for state in snapshot.ranks.values()}
+    groups = {id(group): group for own in lists.values() for group in own if group.ordinal is not None}
+    keys = {(group.ordinal, group.key) for group in groups.values()}
+    return len(keys) > len({ordinal for ordinal, _ in keys})
 
 
 class _Names:

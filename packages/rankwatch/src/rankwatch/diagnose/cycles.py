@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import pairwise
+from itertools import chain, compress, pairwise
 from typing import NamedTuple
 
 from rankwatch.diagnose import graphs, waits
@@ -139,17 +140,18 @@ def on_the_device(snapshot: Snapshot) -> dict[int, Wait]:
 
 def _out_of_line(snapshot: Snapshot) -> list[CommTask]:
     """The quick check: the tasks that would never run if each rank ran its own strictly in the order of issue."""
-    queues = []
+    queues, started = [], State.STARTED
     for state in snapshot.ranks.values():
         if not state.ending:
-            queued = [task for task in state.history.unfinished if task.stream and task.state is State.STARTED]
+            queued = [task for task in state.history.unfinished if task.stream and task.state is started]
             queues.append([task for task in queued[:_DEEPEST_QUEUE] if state.polled_at - task.issued_at >= STEADY])
-    before: dict[_Place, list[_Place]] = {}
-    for earlier, later in {pair for queue in queues for pair in pairwise([(t.channel, t.seq) for t in queue])}:
-        before.setdefault(later, []).append(earlier)
-    never_runs = graphs.leads_to_a_cycle(lambda place: before.get(place, ()))
-    stuck = set(filter(never_runs, before))
-    return [task for queue in queues for task in queue if (task.channel, task.seq) in stuck] if stuck else []
+    numbers: dict[_Place, int] = {}
+    places = [[numbers.setdefault((task.channel, task.seq), len(numbers)) for task in queue] for queue in queues]
+    before: dict[int, list[int]] = defaultdict(list)
+    for earlier, later in set(chain.from_iterable(map(pairwise, places))):
+        before[later].append(earlier)
+    stuck = set(filter(graphs.leads_to_a_cycle(lambda place: before.get(place, ())), before))
+    return list(compress(chain(*queues), map(stuck.__contains__, chain(*places)))) if stuck else []
 
 
 def by_the_clock(snapshot: Snapshot) -> dict[int, Wait]:

@@ -2,28 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
+from rankwatch.diagnose.collector import collector_paused
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Snapshot
 from rankwatch.text import ranks
 from rankwatch.verdict import CAUSES, Coverage, Process, Verdict
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Each full collection walks all tasks of all ranks, which doubles the time that a large job takes to judge."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.diagnose import wording
+from rankwatch.diagnose.collector import collector_paused
 from rankwatch.snapshot import RankState, Snapshot, Timings
 from rankwatch.stack import Stack, innermost
 from rankwatch.task import Channel, CommTask, State
@@ -49,6 +50,7 @@ class _Tally:
     lines: list[_Line] = field(default_factory=list)
 
 
+@collector_paused()
 def find(snapshot: Snapshot) -> tuple[Straggler, ...]:
     """The dearest first. A rank that is late because it waited elsewhere is none."""
     found = []
@@ -110,13 +112,13 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
         for rank, own in members.items() if len(calls) >= _FEWEST_CALLS else ():
             tally, lines = tallies[rank], dict[int, _Line]()
             # Members' windows differ, and only the calls that they share are counted.
-            timed = sum(took >= 0 for took in own.seconds)
-            span = own.span * min(1.0, len(calls) / timed)
+            first, seconds, places, stacks, span = own
+            span *= min(1.0, len(calls) / len([took for took in seconds if took >= 0]))
             for seq, least, usual in calls:
-                if 0 <= (at := seq - own.first) < len(own.seconds) and (took := own.seconds[at]) >= 0:
-                    if (place := own.places[at]) not in lines:
-                        lines[place] = _Line(own.stacks[place], span)
-                    lines[place].delays.append(max(0.0, usual - took))
+                if (took := seconds[seq - first]) >= 0:
+                    if (place := places[seq - first]) not in lines:
+                        lines[place] = _Line(stacks[place], span)
+                    lines[place].delays.append(usual - took if usual > took else 0.0)
                     tally.waits += (took - least) / span
             tally.lines += lines.values()
             tally.causes += sum(sum(line.delays) for line in lines.values()) / span
@@ -125,8 +127,9 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
 
 def _calls(members: Mapping[int, Timings]) -> Iterator[tuple[int, float, float]]:
     """Each call that nearly all members timed: its number, and the shortest and the median time spent in it."""
-    windows = {(own.first, own.first + len(own.seconds)) for own in members.values()}
-    for seq in range(max(first for first, _ in windows), min(end for _, end in windows)):
-        times = sorted(took for own in members.values() if (took := own.seconds[seq - own.first]) >= 0)
+    start = max(own.first for own in members.values())
+    shared = zip(*(own.seconds[start - own.first :] for own in members.values()), strict=False)
+    for seq, seconds in enumerate(shared, start):
+        times = sorted([took for took in seconds if took >= 0])
         if len(times) > 1 and len(times) >= 0.9 * len(members):
             yield seq, times[0], times[len(times) // 2]

@@ -6,6 +6,7 @@ shared sets. A rule that asks `task.peers`, `missing` or `doubtful` of every tas
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import NamedTuple
@@ -38,8 +39,9 @@ def settled(state: RankState, task: CommTask) -> bool:
 
 def takes_any_source(snapshot: Snapshot, channel: Channel) -> bool:
     """Whether messages of this channel may have gone to receives that name no source, and so bear other numbers."""
-    receiver = snapshot.ranks.get(channel.destination)
-    return receiver is not None and receiver.count(channel._replace(source=ANY)) > 0
+    group, backend, _, destination, tag = channel
+    receiver = snapshot.ranks.get(destination)
+    return receiver is not None and receiver.count(Channel(group, backend, ANY, destination, tag)) > 0
 
 
 def issued(snapshot: Snapshot, task: CommTask, peer: int) -> bool | None:
@@ -153,10 +155,14 @@ def waited_for(snapshot: Snapshot, task: CommTask) -> float:
 
 def waits(snapshot: Snapshot, state: RankState, at_least: float = MOMENT) -> list[CommTask]:
     """The tasks that a live rank has waited for that long."""
-    if state.ending:
+    now = snapshot.now
+    if state.ending or now - snapshot.awake_since < at_least:
         return []
-    awaited = (task for task in state.history.unfinished if task.awaited_at is not None and not is_listener(task))
-    return [task for task in awaited if waited_for(snapshot, task) >= at_least]
+    return [
+        task
+        for task in state.history.unfinished
+        if task.awaited_at is not None and now - task.awaited_at >= at_least and not is_listener(task)
+    ]
 
 
 def idle_for(snapshot: Snapshot, state: RankState, ignoring: Iterable[str] = ()) -> float:
@@ -219,18 +225,22 @@ def left_waiting(snapshot: Snapshot, rank: int) -> list[CommTask]:
 
 def behind(snapshot: Snapshot, culprits: Iterable[int]) -> tuple[int, ...]:
     """Every rank that waits for the culprits, directly or through others."""
-    queues: dict[int, tuple[Ranks, list[int]]] = {}  # by the id of the set that they wait for
-    held_up_by: dict[int, list[list[int]]] = {}
-    for state in snapshot.ranks.values():
+    at_place: dict[tuple[Channel, int], tuple[CommTask, list[int]]] = {}
+    held_up_by: dict[int, list[list[int]]] = defaultdict(list)
+    for rank, state in snapshot.ranks.items():
         for task in waits(snapshot, state, 0.0):
-            if task.peer != ANY and task.channel:
-                held_up_by.setdefault(task.peer, []).append([state.rank])
-                continue
-            awaited = roll(snapshot, task).missing or members(snapshot, task)
-            queues.setdefault(id(awaited), (awaited, []))[1].append(state.rank)
-    for awaited, queue in queues.values():
-        for rank in awaited:
-            held_up_by.setdefault(rank, []).append(queue)
+            if task.channel and task.peer != ANY:
+                held_up_by[task.peer].append([rank])
+            elif task.channel:
+                at_place.setdefault((task.channel, task.seq), (task, []))[1].append(rank)
+    queues: dict[int, list[int]] = {}  # by the id of the set that they wait for
+    for task, ranks in at_place.values():
+        awaited = roll(snapshot, task).missing or members(snapshot, task)
+        if id(awaited) not in queues:
+            queue = queues[id(awaited)] = []
+            for rank in awaited:
+                held_up_by[rank].append(queue)
+        queues[id(awaited)] += ranks
     first = set(culprits)
     reached, frontier = set(first), list(first)
     while frontier:

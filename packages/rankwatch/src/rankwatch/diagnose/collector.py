@@ -1,0 +1,19 @@
+"""Keeping Python's cycle collector out of work that touches every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Each full collection walks all tasks of all ranks, which doubles the time that a large job takes to judge."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
