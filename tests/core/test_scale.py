@@ -6,11 +6,9 @@ from simulation import RULES
 
 from rankwatch.diagnose.judge import judge
 
-_WRONG = {"skip_tp": pytest.mark.xfail(strict=True, reason="blames the ranks that wait in their dp groups")}
-
 
 @pytest.mark.parametrize("size", [64, 256])
-@pytest.mark.parametrize("scenario", [pytest.param(name, marks=_WRONG.get(name, ())) for name in SCENARIOS])
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_scenario_gets_its_cause_and_culprits(scenario, size):
     verdict = judge(simulate(scenario, size), RULES)
     assert SCENARIOS[scenario].is_met_by(verdict), verdict.summary

@@ -40,14 +40,39 @@ def out_of_order(snapshot: Snapshot, cycle: Mapping[int, Wait]) -> tuple[int, ..
         tasks = [task for task in tasks if task.rank in ends or len(collectives) > 1]
         members = tuple(task.rank for task in tasks)
     elif len(collectives) == 2:
-        in_all = _in_all(tasks)
-        for rank, state in snapshot.ranks.items():
-            issued = [own for place in collectives if (own := state.task_at(*place))]
-            if issued and rank in in_all:
-                sides.setdefault(min(issued, key=lambda task: task.index).channel, []).append(rank)
-    if sides and (by_count := blame(list(sides.values()))).others:
-        return tuple(sorted(set(by_count.culprits).intersection(members))) or members
-    return _out_of_habit(snapshot, tasks) or members
+        sides = _by_first_call(snapshot, tasks)
+    if outvoted := _outvoted(sides, members):
+        return outvoted
+    if odd := _out_of_habit(snapshot, tasks):
+        return odd
+    # In a mesh, ranks that wait in a third group for one of two crossed calls are part of the cycle, but not its cause.
+    crossed = _crossed(cycle, tasks) if inner else []
+    return _outvoted(_by_first_call(snapshot, crossed), [task.rank for task in crossed]) or members
+
+
+def _outvoted(sides: Mapping[object, list[int]], members: Sequence[int]) -> tuple[int, ...]:
+    if not sides or not (by_count := blame(list(sides.values()))).others:
+        return ()
+    return tuple(sorted(set(by_count.culprits).intersection(members))) or tuple(members)
+
+
+def _by_first_call(snapshot: Snapshot, tasks: Sequence[CommTask]) -> dict[object, list[int]]:
+    """The ranks that came to these tasks' two calls, by which of them they made first."""
+    places, in_all = {(task.channel, task.seq) for task in tasks}, _in_all(tasks)
+    sides: dict[object, list[int]] = {}
+    for rank, state in snapshot.ranks.items():
+        if rank in in_all and (issued := [own for place in places if (own := state.task_at(*place))]):
+            sides.setdefault(min(issued, key=lambda task: task.index).channel, []).append(rank)
+    return sides
+
+
+def _crossed(cycle: Mapping[int, Wait], tasks: Sequence[CommTask]) -> list[CommTask]:
+    """The tasks at two calls that wait directly for each other, if there is just one such pair."""
+    place_of = {task.rank: (task.channel, task.seq) for task in tasks}
+    holders = {(place, id(ranks)): ranks for rank, place in place_of.items() for ranks in cycle[rank].holders}
+    edges = {(place, place_of[rank]) for (place, _), ranks in holders.items() for rank in ranks if rank in place_of}
+    mutual = {one for one, other in edges if one != other and (other, one) in edges}
+    return [task for task in tasks if place_of[task.rank] in mutual] if len(mutual) == 2 else []
 
 
 def _in_all(tasks: Sequence[CommTask]) -> Ranks:
