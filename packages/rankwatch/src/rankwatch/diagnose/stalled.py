@@ -47,6 +47,8 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
 
 def _absent(snapshot: Snapshot, overdue: list[CommTask]) -> list[int]:
     suspects = frozenset(rank for rank, state in snapshot.ranks.items() if _is_end_of_chain(snapshot, state))
+    if not suspects:
+        return []
     suspects_in = per_object(suspects.intersection)
     # Ranks at one place, with the same traffic on the side, have the same view of those that they wait for.
     views: dict[object, tuple[CommTask, list[str]]] = {}

@@ -27,11 +27,11 @@ _Calls = list[tuple[RankState, CommTask | None]]
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     tests: dict[object, Callable[[CommTask], bool]] = {}
     for task in (*waits.overdue(snapshot), *_last_failures(snapshot)):
+        failed = task.state is State.FAILED
+        if not failed and not _stays_in(snapshot, snapshot.ranks[task.rank], task):
+            continue
         present, missing, doubtful = waits.roll(snapshot, task)
         if not missing and not doubtful and waits.count_peers(task, present):
-            failed = task.state is State.FAILED
-            if not failed and not _stays_in(snapshot, snapshot.ranks[task.rank], task):
-                continue
             # A rank may call new_group without being a member, and has then a say in its own call only.
             key = (task.channel, task.seq, failed, None if task.rank in present else task.rank)
             if key not in tests:

@@ -52,7 +52,7 @@ def issued(snapshot: Snapshot, task: CommTask, peer: int) -> bool | None:
     if task.op == "recv" and task.peer == ANY:
         return None
     count = state.count(channel)
-    if task.is_message and takes_any_source(snapshot, channel) and (task.op == "send" or count >= task.seq):
+    if (task.op == "send" or (task.op == "recv" and count >= task.seq)) and takes_any_source(snapshot, channel):
         return None
     if count >= task.seq:
         return True
@@ -189,8 +189,9 @@ def _overdue(snapshot: Snapshot) -> list[CommTask]:
     found: dict[tuple[int, object], CommTask] = {}
     for state in snapshot.ranks.values():
         for task in waits(snapshot, state, snapshot.stall_after):
-            if holds_up(task) or idle_for(snapshot, state) >= snapshot.stall_after:
-                found.setdefault((state.rank, task.channel), task)
+            key = (state.rank, task.channel)
+            if key not in found and (holds_up(task) or idle_for(snapshot, state) >= snapshot.stall_after):
+                found[key] = task
     return sorted(found.values(), key=lambda task: task.awaited_at or 0.0)
 
 
