@@ -21,6 +21,12 @@ from rankwatch.record.recorder import Recorder
 from rankwatch.record.sites import describe, stack_of
 
 
+def note_failure(recorder: Recorder, error: BaseException) -> None:
+    with contextlib.suppress(Exception):
+        raised = describe(error, recorder.is_comm_error)
+        recorder.announce().notes.exit(Exit(time.monotonic(), recorder.issued, 1, raised.stack, raised, certain=True))
+
+
 class Exits:
     """Every hook here passes the call on whatever happens, and works even after the recorder has given up."""
 

@@ -16,9 +16,21 @@ from rankwatch import frameworks, launch
 from rankwatch.errors import InvalidArgument
 from rankwatch.journal import spool
 from rankwatch.record import attach as attaching
+from rankwatch.record import exits
 from rankwatch.record.process import digest
 
 _WATCHER = "from rankwatch.cli.attached import main; main()"
+
+
+class Attached:
+    """An exception that leaves its `with` block is the rank's end, though the process may live on."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception) and attaching.recorder:
+            exits.note_failure(attaching.recorder, error)
 
 
 def attach(
@@ -27,10 +39,11 @@ def attach(
     stall_after: float = 60.0,
     on_fault: Literal["report", "kill"] = "report",
     kill_after: float | None = None,
-) -> None:
+) -> Attached:
     """Watch this job without `rankwatch run`, whose flags these are. Under `rankwatch run` it does nothing.
 
     Call it at the same point on every rank, best before the first collective. The first rank's arguments count.
+    Where a framework catches what a rank raises, as Ray does, put the rank's work inside `with rankwatch.attach():`.
     """
     for name, value in (("stall_after", stall_after), ("kill_after", kill_after or 1)):
         if not isinstance(value, numbers.Real) or math.isnan(value) or value <= 0:
@@ -45,8 +58,12 @@ def attach(
         kill_after and float(kill_after),
     ]
     attaching.attach_from_environment()
-    if attaching.recorder:
-        return
+    if not attaching.recorder:
+        _join_watcher(options)
+    return Attached()
+
+
+def _join_watcher(options: list[object]) -> None:
     try:
         with spool.locked_pointer(_pointer()) as pointer:
             path = pointer.read()

@@ -128,6 +128,8 @@ class Watched:
 
     def _word(self) -> Exit | None:
         word = self.reader.notes.exit
+        if word and any(join.at > word.at for join in self.reader.notes.joins.values()):
+            return None  # a framework has given the process new work
         return word if word and (self.gone_at or word.issued <= self.reader.ring.issued) else None
 
     def _waited(self, since: float | None, patience: float = _STATUS_PATIENCE) -> bool:

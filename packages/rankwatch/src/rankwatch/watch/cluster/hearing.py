@@ -75,7 +75,9 @@ class Hearing:
         before = time.thread_time()
         reported = min((one.now for one in live if one.key in current), default=max(one.now for one in members))
         is_settled = last or not live or self._fell_at is None or reported >= self._fell_at + _AFTERSHOCK
-        testimony = Testimony(reported, [self._statement(one, one.key in current, now) for one in members])
+        preempted = self._find_preempted(now)
+        statements = [_statement(one, one.key in current, one.node.name in preempted) for one in members]
+        testimony = Testimony(reported, statements)
         has_judged = self._judge(testimony, members, now, falling=falling, is_settled=is_settled, last=last)
         cost = time.thread_time() - before
         is_standing = self.attempt.verdict.proven and not (
@@ -113,20 +115,6 @@ class Hearing:
             return False
         asked = (one for one in live if any(brief.rank in inquiry.ranks for brief in one.part.ranks))
         return any(not one.parcel or one.parcel.inquiry != inquiry.at for one in asked)
-
-    def _statement(self, one: Witness, is_current: bool, now: float) -> Statement:
-        node, part = one.node, one.part
-        return Statement(
-            f"{node.name}-{part.number}",
-            node.summary.host,
-            tuple(brief.rank for brief in part.ranks),
-            one.parcel,
-            one.parcel_offset,
-            part.ranks if one.parcel and one.parcel.state == part.state and one.parcel.now < part.now else (),
-            is_current,
-            node.heard_at if node.is_silent and part.left_at is None else None,
-            node.name in self._find_preempted(now),
-        )
 
     def _find_preempted(self, now: float) -> set[str]:
         """The watchers that were signalled while all was well, unless the others soon were too."""
@@ -211,3 +199,18 @@ def _is_current(one: Witness, asked_at: float, now: float, patience: float) -> b
         return False  # its ranks have outlived it
     is_recent = parcel.now + node.offset >= asked_at - 0.5 and part.now - parcel.now < patience
     return parcel.state >= part.state or is_recent
+
+
+def _statement(one: Witness, is_current: bool, was_preempted: bool) -> Statement:
+    node, part = one.node, one.part
+    return Statement(
+        f"{node.name}-{part.number}",
+        node.summary.host,
+        tuple(brief.rank for brief in part.ranks),
+        one.parcel,
+        one.parcel_offset,
+        part.ranks if one.parcel and one.parcel.state == part.state and one.parcel.now < part.now else (),
+        is_current,
+        node.heard_at if node.is_silent and part.left_at is None else None,
+        was_preempted,
+    )

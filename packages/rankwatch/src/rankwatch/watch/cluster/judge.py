@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from rankwatch.diagnose.collector import collector_paused
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch import policy, stored
@@ -46,6 +47,7 @@ class Judge:
         self._on_top: Hearing | None = None
         self._notes: tuple[str, ...] = ()
 
+    @collector_paused()
     def consider(
         self, nodes: Sequence[Node], now: float, patience: float, notes: Sequence[str] = (), *, last: bool = False
     ) -> None:

@@ -146,6 +146,7 @@ def _is_same(before: Mapping[int, RankState], now: Mapping[int, RankState]) -> b
     """But for what a summary's briefs say."""
 
     def facts(state: RankState) -> object:
-        return id(state.tasks), state.closed, state.complete, state.stopped, state.told_to_end_at, state.ending
+        tasks = len(state.tasks) if state.ending else id(state.tasks)
+        return tasks, state.closed, state.complete, state.stopped, state.told_to_end_at, state.ending
 
     return before.keys() == now.keys() and all(facts(before[rank]) == facts(now[rank]) for rank in now)

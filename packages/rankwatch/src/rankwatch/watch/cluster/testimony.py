@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
+from rankwatch.diagnose.collector import collector_paused
 from rankwatch.diagnose.judge import judge
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import RankState, SilentNode, Snapshot
@@ -64,17 +64,12 @@ class Reading:
 
     def details(self, testimony: Testimony) -> dict[str, Detail | str]:
         """By statement; or what is wrong with its parcel."""
-        was_enabled = gc.isenabled()
-        gc.disable()  # it would go through the growing heap again and again, and find nothing
-        try:
-            for one in testimony.statements:
-                if one.parcel and (one.name not in self._details or self._details[one.name][0] is not one.parcel):
-                    self._details[one.name] = (one.parcel, self._unpack(one.parcel, one.offset))
-        finally:
-            if was_enabled:
-                gc.enable()
+        for one in testimony.statements:
+            if one.parcel and (one.name not in self._details or self._details[one.name][0] is not one.parcel):
+                self._details[one.name] = (one.parcel, self._unpack(one.parcel, one.offset))
         return {one.name: self._details[one.name][1] for one in testimony.statements if one.parcel}
 
+    @collector_paused()
     def weigh(self, testimony: Testimony, evidence: Evidence, sources: Mapping[str, str], plugins: Plugins) -> Finding:
         details = self.details(testimony)
         notes = [f"the parcel of {name} {what}" for name, what in details.items() if isinstance(what, str)][:5]
