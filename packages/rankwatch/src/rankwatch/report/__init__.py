@@ -1,1 +1,1 @@
-"""A verdict as text for a terminal, and as JSON."""
+"""A verdict as text for a terminal, as JSON and as a web page."""

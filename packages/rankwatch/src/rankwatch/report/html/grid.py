@@ -1,0 +1,254 @@
+"""Ranks by calls: the channels at fault, aligned by sequence number, and then every rank's last calls."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rankwatch import ops
+from rankwatch.diagnose import align, wording
+from rankwatch.report.html.scene import Scene, Who, kind_of, parties
+from rankwatch.task import ANY, CommTask, State
+from rankwatch.text import ranks as spell_ranks
+from rankwatch.text import spell_labels
+
+_COLUMNS = 6
+_LAST_CALLS = 5
+_FEW_ROWS = 10
+_MOST_ROWS = 20
+_MOST_CHANNELS = 3
+_ARGUMENTS = {"op": "call", "count": "size", "reduce_op": "reduce op"}
+_OUTCOMES = {State.ISSUED: "open", State.STARTED: "open", State.FAILED: "failed", State.ABORTED: "refused"}
+
+
+class Cell(NamedTuple):
+    style: str = "blank"
+    mark: str = ""
+    """Says in words what the style says in colour."""
+    op: str = ""
+    lines: tuple[str, ...] = ()
+
+
+class Row(NamedTuple):
+    who: Who
+    state: str
+    cells: list[Cell]
+
+
+class Column(NamedTuple):
+    title: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    columns: list[Column]
+    rows: list[Row]
+    left_out: str
+
+
+def focus(scene: Scene) -> list[CommTask]:
+    """A call on each channel that is worth aligning. The first is the one that the verdict is about."""
+    verdict, states = scene.verdict, scene.snapshot.ranks
+    named = [rank for row in verdict.calls[:_MOST_ROWS] for rank in row.ranks[:1] if rank in states]
+    tasks = [task for rank in named for task in _under_heading(states[rank].tasks, verdict.heading)][:1]
+    if verdict.is_fault and not tasks:
+        involved = (*verdict.culprits[:_MOST_ROWS], *named, *verdict.waiting[:1])
+        tasks = [task for rank in involved for task in scene.stuck(rank)]
+    channels: dict[object, CommTask] = {}
+    for task in tasks:
+        if task.seq and task.channel and task.channel.group not in scene.snapshot.uncounted:
+            channels.setdefault(task.channel, task)
+    return list(channels.values())[:_MOST_CHANNELS]
+
+
+def _under_heading(tasks: Sequence[CommTask], heading: str) -> list[CommTask]:
+    """A verdict names its call only in words. The number in them rules out nearly all tasks at little cost."""
+    number = heading.rpartition(" ")[2].replace(",", "")
+    seq = int(number) if number.isdecimal() and len(number) < 20 else 0
+    likely = (task for task in reversed(tasks) if task.seq == seq or (not seq and task.flow == "create"))
+    return next(([task] for task in likely if wording.heading(task) == heading), []) if heading else []
+
+
+def aligned(scene: Scene, task: CommTask) -> Grid:
+    assert task.channel
+    channel, states, members = task.channel, scene.snapshot.ranks, parties(task)
+    calls = {rank: states[rank].history.numbered.get(channel, {}) for rank in members if rank in states}
+    counts = {rank: states[rank].count(channel) for rank in calls}
+    parted = _parting(scene, task, calls)
+    seqs = _window(task.seq, parted, max(counts.values(), default=0))
+    usual = {seq: _usual(scene, [own[seq] for own in calls.values() if seq in own]) for seq in seqs}
+
+    def key(rank: int, depth: int) -> Hashable:
+        if rank not in calls:
+            return None
+        own, shown = calls[rank], seqs if depth > 1 else [task.seq]
+        return tuple([_look(scene, own[seq], depth) if seq in own else counts[rank] >= seq for seq in shown])
+
+    def cell(ranks: list[int], seq: int) -> Cell:
+        if ranks[0] not in calls:
+            return Cell("blank", "unknown")
+        if made := [calls[rank][seq] for rank in ranks if seq in calls[rank]]:
+            plain = _cell(scene, made, whole=len(made) == len(ranks))
+            return plain if plain.style == "varies" else _marked(scene, plain, made[0], usual[seq], task.seq, parted)
+        if counts[ranks[0]] >= seq:
+            return Cell("blank", "no longer kept")
+        if not states[ranks[0]].complete:
+            return Cell("blank", "unknown")
+        return Cell("missing", "✕ not called") if seq == task.seq else Cell()
+
+    groups, left_out = _grouped(scene, members, key)
+    noun = "message" if task.is_message else "call"
+    notes = {parted: "ranks part here", task.seq: "at fault" if scene.verdict.heading else "waited for"}
+    rows = [Row(scene.who(ranks), scene.role(ranks[0])[2], [cell(ranks, seq) for seq in seqs]) for ranks in groups]
+    title = wording.heading(replace(task, seq=0))
+    title += f", messages from {_end(channel.source)} to {_end(channel.destination)}" if task.is_message else ""
+    title += f" with tag {channel.tag}" if channel.tag else ""
+    return Grid(title, [Column(f"{noun} {seq:,}", notes.get(seq, "")) for seq in seqs], rows, left_out)
+
+
+def _end(rank: int) -> str:
+    return "any rank" if rank == ANY else f"rank {rank}"
+
+
+def _parting(scene: Scene, task: CommTask, calls: Mapping[int, Mapping[int, CommTask]]) -> int:
+    """Where a call that was left out or added first shifted a culprit's calls against the others'."""
+    present = [rank for rank, own in calls.items() if task.seq in own]
+    mine = next((rank for rank in present if rank in scene.culprits), None)
+    if scene.verdict.cause != "skipped" or task.is_message or mine is None or len(present) < 2 or not task.channel:
+        return task.seq
+    theirs = min((rank for rank in present if rank != mine), key=lambda rank: rank in scene.culprits)
+    parting = align.first_parting(scene.snapshot.ranks[mine], scene.snapshot.ranks[theirs], task.channel, task.seq)
+    return parting.mine.seq if parting else task.seq
+
+
+def _window(seq: int, parted: int, newest: int) -> list[int]:
+    last = seq + (newest > seq)
+    early = range(max(1, parted - 1), min(parted + 2, last))
+    late = [n for n in range(max(1, last - _COLUMNS + 1), last + 1) if n not in early]
+    return sorted([*early, *late[len(early) - _COLUMNS :]])
+
+
+def _usual(scene: Scene, tasks: list[CommTask]) -> CommTask | None:
+    """The call that most ranks made, culprits aside. In a tie, all are culprits."""
+    tasks = [task for task in tasks if task.rank not in scene.culprits] or tasks
+    looks = [(task.op, task.dtype, task.count, task.reduce_op, task.root) for task in tasks]
+    return tasks[looks.index(Counter(looks).most_common(1)[0][0])] if tasks else None
+
+
+def _marked(scene: Scene, cell: Cell, task: CommTask, usual: CommTask | None, fault: int, parted: int) -> Cell:
+    cause, blamed = scene.verdict.cause, task.rank in scene.culprits
+    if usual is None or (task.is_message and task.seq != fault):  # a receive's buffer may rightly be larger
+        return cell
+    own, other = ops.agreed(task), ops.agreed(usual)
+    names = ["op"] if own["op"] != other["op"] else [name for name in own if own[name] != other[name]]
+    if names and (blamed or not task.is_message):
+        what = "≠ other " + " and ".join(_ARGUMENTS.get(name, name) for name in names)
+    elif blamed and task.seq == fault and cause == "mismatch":
+        what = "≠ disagrees"
+    elif blamed and cause == "skipped" and task.seq >= parted and scene.where(task.stack) != scene.where(usual.stack):
+        what = "≠ other line"
+    else:
+        return cell
+    return cell._replace(style="differs", mark=f"{what} · {cell.mark}" if cell.mark else what)
+
+
+def recent(scene: Scene) -> Grid | None:
+    """Groups are named by kind and peers by distance, so that the replicas of a pipeline stage agree."""
+    states = scene.snapshot.ranks
+    tails = {rank: _tail(scene, rank) for rank in states}
+    width = max(map(len, tails.values()), default=0)
+
+    def key(rank: int, depth: int) -> Hashable:
+        return tuple([_shape(scene, task, depth) for task in tails.get(rank, ())[-max(depth, 1) :]])
+
+    def cell(ranks: list[int], back: int) -> Cell:
+        made = [tail[-back] for rank in ranks if len(tail := tails.get(rank, ())) >= back]
+        return _cell(scene, made, whole=len(made) == len(ranks), with_group=True) if made else Cell()
+
+    if not width:
+        return None
+    groups, left_out = _grouped(scene, scene.everyone, key)
+    backs = range(width, 0, -1)
+    rows = [Row(scene.who(ranks), scene.role(ranks[0])[2], [cell(ranks, n) for n in backs]) for ranks in groups]
+    columns = [Column(f"{back - 1} before" if back > 1 else "latest") for back in backs]
+    return Grid("every rank's last calls, on any group", columns, rows, left_out)
+
+
+def _tail(scene: Scene, rank: int) -> Sequence[CommTask]:
+    """On a device the host runs ahead, so the calls that matter end at the one that is stuck."""
+    tasks = scene.snapshot.ranks[rank].tasks
+    end = len(tasks)
+    if scene.verdict.is_fault and (stuck := scene.stuck(rank)) and stuck[-1].stream:
+        end = next(at for at in range(end, 0, -1) if tasks[at - 1] is stuck[-1])
+    return tasks[max(0, end - _LAST_CALLS) : end]
+
+
+def _shape(scene: Scene, task: CommTask, depth: int) -> Hashable:
+    return task.op, task.is_open, kind_of(task.group), depth and scene.where(task.stack)
+
+
+def _look(scene: Scene, task: CommTask, depth: int) -> Hashable:
+    """What puts two calls at one place of a channel into one cell. At depth 0, only the op and whether it is open."""
+    if not depth:
+        return task.op, task.is_open
+    count = 0 if task.op == "all_to_all" else task.count
+    return task.op, task.dtype, count, task.reduce_op, task.root, _OUTCOMES.get(task.state), scene.where(task.stack)
+
+
+def _grouped(scene: Scene, ranks: Sequence[int], key: Callable[[int, int], Hashable]) -> tuple[list[list[int]], str]:
+    """Rows, compared as deeply as leaves few of them, and what was left out. Culprits first, then the largest."""
+    for depth in (2, 1, 0):
+        alike: dict[Hashable, list[int]] = {}
+        for rank in ranks:
+            alike.setdefault((scene.role(rank), key(rank, depth)), []).append(rank)
+            if len(alike) > _MOST_ROWS and depth:
+                break
+        else:
+            break
+    groups = sorted(alike.values(), key=lambda same: (same[0] not in scene.badges, -len(same), same[0]))
+    blamed = sum(same[0] in scene.badges for same in groups)
+    # Room is kept for the others, without whom a culprit's calls say nothing.
+    first = min(blamed, max(_MOST_ROWS - _FEW_ROWS, _MOST_ROWS - len(groups) + blamed))
+    last = blamed + _MOST_ROWS - first
+    hidden = [rank for same in (*groups[first:blamed], *groups[last:]) for rank in same]
+    left_out = f"Left out: {len(groups) - _MOST_ROWS:,} more rows, with {spell_ranks(hidden)}." if hidden else ""
+    return [*groups[:first], *groups[blamed:last]], left_out
+
+
+def _cell(scene: Scene, tasks: list[CommTask], *, whole: bool, with_group: bool = False) -> Cell:
+    """It says only what holds for all of the tasks."""
+    first = tasks[0]
+    if not whole or any(task.op != first.op for task in tasks):
+        return Cell("varies", "varies")
+    arguments = {(task.dtype, task.count, task.reduce_op) for task in tasks}
+    ends = {(task.root, task.peer, task.tag) for task in tasks}
+    if len(arguments) == len(ends) == 1 and first.op != "new_group":
+        spelled = first.spelled.removeprefix(first.op_name)
+    else:
+        spelled = "sizes vary" if len(arguments) > 1 else first.dtype and f"{first.dtype}[{first.count}]"
+        if first.is_message and len(offsets := {task.peer - task.rank for task in tasks}) == 1 and first.peer != ANY:
+            spelled += f" {'to' if first.op == 'send' else 'from'} rank{offsets.pop():+}"
+    lines = [spelled.strip()]
+    if with_group and first.group:
+        if len(tasks) == 1:
+            lines.append(wording.group_name(first.group) + (f", #{first.seq:,}" if first.seq else ""))
+        else:
+            lines.append(_common({kind_of(task.group) for task in tasks}, "several groups"))
+    lines.append(_common({scene.where(task.stack) for task in tasks}, "several lines"))
+    labels = {
+        name: value
+        for name, value in list(first.labels.items())[:8]
+        if all(task.labels.get(name) == value for task in tasks)
+    }
+    lines.append(spell_labels(labels).strip())
+    outcome = _common({_OUTCOMES.get(task.state, "") for task in tasks}, "")
+    mark = {"open": "◔ unfinished", "failed": "! failed", "refused": "! refused"}.get(outcome, "")
+    return Cell(outcome or "done", mark, first.op_name, tuple(filter(None, lines)))
+
+
+def _common(values: set[str], otherwise: str) -> str:
+    return values.pop() if len(values) == 1 else otherwise

@@ -1,0 +1,126 @@
+"""What every part of the page asks about a rank: its role, its state and the calls that hold it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from rankwatch.diagnose import waits, wording
+from rankwatch.snapshot import RankState, Snapshot
+from rankwatch.stack import Stack
+from rankwatch.task import ANY, Channel, CommTask, GroupInfo
+from rankwatch.text import numbers
+from rankwatch.verdict import Verdict
+
+MOST_ALONE = 8
+"""More culprits than this are grouped, though only with each other."""
+_DEEPEST_QUEUE = 64
+_SERIAL = re.compile(r"[0-9a-f]{12,}|[-_.:/]?\d+")
+
+
+class Who(NamedTuple):
+    """Some ranks, in words."""
+
+    name: str
+    detail: str
+    badge: str
+
+
+class Scene:
+    def __init__(self, verdict: Verdict, snapshot: Snapshot) -> None:
+        self.verdict, self.snapshot = verdict, snapshot
+        self.culprits = frozenset(verdict.culprits)
+        self.everyone = sorted({*snapshot.ranks, *range(snapshot.size)})
+        self.fronts = {rank: _fronts(state) for rank, state in snapshot.ranks.items()}
+        """For each rank, the oldest call of each channel that has not got through."""
+        hosts, silent = set(verdict.hosts), {rank for node in snapshot.silent for rank in node.ranks}
+        self.badges = {rank: "suspect host" for rank, state in snapshot.ranks.items() if state.host in hosts}
+        self.badges.update(dict.fromkeys(self.culprits, "culprit"))
+        self.states = {rank: self._state(rank, silent) for rank in self.everyone}
+        self._is_user: dict[str, bool] = {}
+        self._library_lines: dict[Stack, str] = {}
+        self._lines: dict[int, tuple[str, Stack]] = {}
+
+    def role(self, rank: int, most_alone: int = MOST_ALONE) -> tuple[str, int, str]:
+        """Ranks are shown together only if this is equal."""
+        alone = rank in self.culprits and len(self.culprits) <= most_alone
+        return self.badges.get(rank, ""), rank if alone else -1, self.states.get(rank, "not seen")
+
+    def who(self, ranks: Collection[int]) -> Who:
+        first = next(iter(ranks))
+        badge = self.badges.get(first, "")
+        if len(ranks) == 1:
+            state = self.snapshot.ranks.get(first)
+            process = (state.host, state.pid and f"pid {state.pid}") if state else ()
+            return Who(f"rank {first}", ", ".join(part for part in process if part), badge)
+        return Who(f"{len(ranks):,} ranks", numbers(ranks), badge)
+
+    def where(self, stack: Stack) -> str:
+        """`wording.where`, at a price that a hundred thousand tasks can pay."""
+        known = self._lines.get(id(stack))
+        if known is None:  # the entry holds the stack, so that no other can take its id
+            known = self._lines[id(stack)] = self._where(stack), stack
+        return known[0]
+
+    def _where(self, stack: Stack) -> str:
+        for frame in reversed(stack):
+            if frame.file not in self._is_user:
+                self._is_user[frame.file] = frame.is_user
+            if self._is_user[frame.file]:
+                return str(frame)
+        if (line := self._library_lines.get(stack)) is None:
+            line = self._library_lines[stack] = wording.where(stack)
+        return line
+
+    def _state(self, rank: int, silent: Collection[int]) -> str:
+        state = self.snapshot.ranks.get(rank)
+        if state is None:
+            return "its watcher fell silent" if rank in silent else "not seen"
+        if ending := state.ending:
+            if ending.raised and ending.raised.type != "SystemExit":
+                return f"raised {ending.raised.type}"
+            if ending.signal or ending.vanished:
+                return f"ended by {ending.signal}" if ending.signal else "vanished"
+            return f"exited with code {ending.exit_code}" if ending.exit_code else "exited"
+        if state.stopped or not state.complete:
+            return "stopped" if state.stopped else "journal incomplete"
+        if not self.verdict.is_fault:
+            return "running"
+        return "in a call" if any(task.is_open or task.blocked for task in self.fronts[rank]) else "in no call"
+
+    def stuck(self, rank: int) -> list[CommTask]:
+        """The fronts that the rank itself waits for. Those that queue behind them on a device are left out."""
+        fronts = self.fronts.get(rank, [])
+        if len(fronts) > 1:
+            fronts = [task for task in fronts if not any(waits.queued_behind(self.snapshot.ranks[rank], task))]
+            return [task for task in fronts if task.blocked or task.stream or task.awaited_at is not None] or fronts
+        return fronts
+
+
+def _fronts(state: RankState) -> list[CommTask]:
+    history = state.history
+    failed = history.failed[:1] if history.failed and not history.has_recovered else ()
+    found: dict[Channel | None, CommTask] = {}
+    for task in (*failed, *history.unfinished[:_DEEPEST_QUEUE]):
+        if not waits.is_listener(task):
+            found.setdefault(task.channel, task)
+    return list(found.values())
+
+
+def parties(task: CommTask) -> tuple[int, ...]:
+    """The ranks of a task's channel, without the copy that `peers` makes."""
+    if task.is_message:
+        return tuple(sorted({task.rank, task.peer} - {ANY}))
+    return task.group.members if task.group else (task.rank,)
+
+
+def kind_of(group: GroupInfo | None) -> str:
+    """Equal for groups that do the same work in different parts of a job, such as all tensor-parallel ones."""
+    return _kind(group.description or group.name, len(group.members)) if group else ""
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _kind(name: str, size: int) -> str:
+    return f"{_SERIAL.sub('', name[:64]).strip('_-.:/ ') or 'group'} ({size:,} ranks)"

@@ -1,0 +1,91 @@
+"""Stacks, each shown once for all the ranks that share it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankwatch.report.html.excerpts import Files
+from rankwatch.report.html.scene import Scene, Who
+from rankwatch.snapshot import RankState
+from rankwatch.stack import Frame, Raised, Stack
+
+_MOST_STACKS = 16
+_MOST_FRAMES = 40
+_MOST_ERROR_LINES = 12
+_OPEN = 3
+_KINDS = ("where it ended", "main thread", "its unfinished call", "its last call", "other thread", "child process")
+
+
+class Line(NamedTuple):
+    frame: Frame
+    code: str
+
+
+@dataclass(frozen=True)
+class Shared:
+    who: Who
+    kind: str
+    where: str
+    error: list[str]
+    lines: list[Line]
+    """Innermost first."""
+    left_out: int
+    is_open: bool
+
+
+def build(scene: Scene, files: Files) -> tuple[list[Shared], int]:
+    """The culprits' first, then the most common; and how many were left out."""
+    alike: dict[Hashable, tuple[int, Stack, Raised | None, dict[int, None]]] = {}
+    shapes: dict[Hashable, int] = {}
+    known: dict[int, int] = {}
+    for rank, state in sorted(scene.snapshot.ranks.items()):
+        for kind, stack, raised in _stacks(scene, state):
+            if id(stack) not in known:  # every stack here lives as long as the snapshot
+                # Without the file: nodes may keep the same code in different folders.
+                known[id(stack)] = shapes.setdefault(tuple([(f.function, f.line) for f in stack]), len(shapes))
+            key = (scene.role(rank)[:2], kind, known[id(stack)], scene.where(stack), raised and raised.type)
+            alike.setdefault(key, (kind, stack, raised, {}))[3][rank] = None
+    found = sorted(alike.values(), key=lambda entry: (entry[0] >= 4, -len(entry[3])))
+    blamed = [entry for entry in found if next(iter(entry[3])) in scene.badges]
+    others = [entry for entry in found if next(iter(entry[3])) not in scene.badges]
+    kept = [*blamed[: max(_MOST_STACKS // 2, _MOST_STACKS - len(others))], *others][:_MOST_STACKS]
+    shown = []
+    for place, (kind, stack, raised, ranks) in enumerate(kept):
+        lines = [Line(frame, files.line(frame)) for frame in _trimmed(stack)]
+        error = _error(raised, next(iter(ranks)) if len(ranks) > 1 else None)
+        is_open = scene.verdict.is_fault and place < _OPEN and kind < 4
+        hidden = len(stack) - len(lines)
+        shown.append(Shared(scene.who(ranks), _KINDS[kind], scene.where(stack), error, lines, hidden, is_open))
+    return shown, len(found) - len(kept)
+
+
+def _stacks(scene: Scene, state: RankState) -> Iterator[tuple[int, Stack, Raised | None]]:
+    """Indexes into `_KINDS`. A call's stack stands in where no live one was read."""
+    ending = state.ending
+    live = [(5 if thread.pid != state.pid else 1 if thread.main else 4, thread.stack) for thread in state.stacks]
+    if ending and (ending.stack or ending.raised):
+        yield 0, ending.stack or (ending.raised.stack if ending.raised else ()), ending.raised
+    elif not any(kind == 1 and stack for kind, stack in live):
+        stuck = scene.stuck(state.rank)
+        for task in stuck[:1] or state.tasks[-1:]:
+            live.append((2 if stuck else 3, task.waits_at or task.stack))
+    yield from ((kind, stack, None) for kind, stack in live if stack)
+
+
+def _trimmed(stack: Stack) -> list[Frame]:
+    """Of a deep stack, the innermost frames and then the user's own."""
+    frames = list(reversed(stack))
+    if len(frames) <= _MOST_FRAMES:
+        return frames
+    half = _MOST_FRAMES // 2
+    return [*frames[:half], *[frame for frame in frames[half:] if frame.is_user][:half]]
+
+
+def _error(raised: Raised | None, example: int | None) -> list[str]:
+    if raised is None:
+        return []
+    lines = f"{raised.type}: {raised.message}".strip(": \n").split("\n")
+    more = [f"({len(lines) - _MOST_ERROR_LINES:,} more lines left out)"] if lines[_MOST_ERROR_LINES:] else []
+    return [*([] if example is None else [f"On rank {example}:"]), *lines[:_MOST_ERROR_LINES], *more]
