@@ -21,7 +21,7 @@ class Excerpt(NamedTuple):
 
 
 class Files:
-    """The sites' files, and those that the rules have read. A watcher reads only so many, so no others are asked for."""
+    """The sites' files, and those that the rules have read. A watcher reads only so many: leave it the rest."""
 
     def __init__(self, sources: Mapping[str, str], sites: Sequence[Site]) -> None:
         self._sources = sources
