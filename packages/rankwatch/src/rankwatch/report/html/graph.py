@@ -67,7 +67,8 @@ def build(scene: Scene, fault: CommTask | None) -> Graph | None:
     links = _links(edges, backwards, depths, cycles, box_of)
     layers = _untangled(layers, links, box_of)
     across = max(map(len, layers))
-    top = _MARGIN + _RISE * any(depths[groups[one][0]] == 0 for one, _ in links)
+    places = {box_of[ranks[0]]: place for place, ranks in enumerate(layers[0])}
+    top = _MARGIN + _RISE * any(abs(places[one] - places[other]) != 1 for one, other in links if one in places)
     boxes = {}
     for depth, layer in enumerate(layers):
         for place, ranks in enumerate(layer):
@@ -165,7 +166,9 @@ def _doing(scene: Scene, rank: int) -> tuple[str, str, str]:
     """The call that a rank is in, its group and its line."""
     for task in scene.stuck(rank)[:1]:
         return task.op_name, kind_of(task.group), scene.where(task.stack)
-    return "", "", ""
+    state = scene.snapshot.ranks.get(rank)
+    live = (thread.stack for thread in (state.stacks if state else ()) if thread.main)
+    return "", "", scene.where(state.ending.stack if state and state.ending else next(live, ()))
 
 
 def _layers(scene: Scene, depths: Mapping[int, int], cycles: Mapping[int, int]) -> list[list[list[int]]]:
@@ -179,9 +182,7 @@ def _layers(scene: Scene, depths: Mapping[int, int], cycles: Mapping[int, int]) 
     for layer in filter(None, alike):
         groups = sorted(layer.values(), key=lambda same: (same[0] >= 0, same[0] not in scene.badges, -len(same)))
         if len(groups) > _ACROSS:  # the smallest share a box, or two if there are culprits among them
-            rest = [rank for same in groups[_ACROSS - 2 :] for rank in same]
-            mixed = any(rank in scene.badges for rank in rest)
-            kept = groups[: _ACROSS - 1 - mixed]
+            kept = groups[: _ACROSS - 1 - (groups[_ACROSS - 1][0] in scene.badges)]
             rest = [rank for same in groups[len(kept) :] for rank in same]
             shared = ([rank for rank in rest if (rank in scene.badges) == blamed] for blamed in (True, False))
             groups = [*kept, *filter(None, shared)]
@@ -234,7 +235,7 @@ def _box(scene: Scene, ranks: list[int], x: int, y: int, cycles: Mapping[int, in
         lines: tuple[str, ...] = (f"{len(doings):,} different calls", state)
     else:
         call = f"{op} on {group}" if group else op
-        lines = (call, line) if state == "in a call" else (state, op and f"in {op}, {line}")
+        lines = (call, line) if state == "in a call" else (state, f"in {op}, {line}" if op else line)
     unseen = all(rank not in scene.snapshot.ranks for rank in ranks)
     return Box(x, y, who, lines, "blamed" if who.badge else "unseen" if unseen else "cyclic" * (ranks[0] in cycles))
 

@@ -48,6 +48,8 @@ class Grid:
     columns: list[Column]
     rows: list[Row]
     left_out: str
+    size: int
+    """How many ranks it is about."""
 
 
 def focus(scene: Scene) -> list[CommTask]:
@@ -58,11 +60,13 @@ def focus(scene: Scene) -> list[CommTask]:
     if verdict.is_fault and not tasks:
         involved = (*verdict.culprits[:_MOST_ROWS], *named, *verdict.waiting[:1])
         tasks = [task for rank in involved for task in scene.stuck(rank)]
-    channels: dict[object, CommTask] = {}
-    for task in tasks:
-        if task.seq and task.channel and task.channel.group not in scene.snapshot.uncounted:
-            channels.setdefault(task.channel, task)
-    return list(channels.values())[:_MOST_CHANNELS]
+    tasks = [task for task in tasks if task.seq and task.channel and task.channel.group not in scene.snapshot.uncounted]
+    # Of a job's many groups that are stuck in the same way, one stands for all.
+    kinds: dict[Hashable, CommTask] = {}
+    for task in [task for task in tasks if not scene.culprits.isdisjoint(parties(task))] or tasks:
+        is_few = len(states) <= _FEW_ROWS and not task.is_message
+        kinds.setdefault(task.channel if is_few else _shape(scene, task, 1), task)
+    return list({task.channel: task for task in kinds.values()}.values())[:_MOST_CHANNELS]
 
 
 def _under_heading(tasks: Sequence[CommTask], heading: str) -> list[CommTask]:
@@ -79,7 +83,8 @@ def aligned(scene: Scene, task: CommTask) -> Grid:
     calls = {rank: states[rank].history.numbered.get(channel, {}) for rank in members if rank in states}
     counts = {rank: states[rank].count(channel) for rank in calls}
     parted = _parting(scene, task, calls)
-    seqs = _window(task.seq, parted, max(counts.values(), default=0))
+    kept = max((next(iter(own)) for own in calls.values() if own), default=1)
+    seqs = [seq for seq in _window(task.seq, parted, max(counts.values(), default=0)) if seq >= min(kept, parted - 1)]
     usual = {seq: _usual(scene, [own[seq] for own in calls.values() if seq in own]) for seq in seqs}
 
     def key(rank: int, depth: int) -> Hashable:
@@ -107,7 +112,7 @@ def aligned(scene: Scene, task: CommTask) -> Grid:
     title = wording.heading(replace(task, seq=0))
     title += f", messages from {_end(channel.source)} to {_end(channel.destination)}" if task.is_message else ""
     title += f" with tag {channel.tag}" if channel.tag else ""
-    return Grid(title, [Column(f"{noun} {seq:,}", notes.get(seq, "")) for seq in seqs], rows, left_out)
+    return Grid(title, [Column(f"{noun} {seq:,}", notes.get(seq, "")) for seq in seqs], rows, left_out, len(members))
 
 
 def _end(rank: int) -> str:
@@ -175,7 +180,7 @@ def recent(scene: Scene) -> Grid | None:
     backs = range(width, 0, -1)
     rows = [Row(scene.who(ranks), scene.role(ranks[0])[2], [cell(ranks, n) for n in backs]) for ranks in groups]
     columns = [Column(f"{back - 1} before" if back > 1 else "latest") for back in backs]
-    return Grid("every rank's last calls, on any group", columns, rows, left_out)
+    return Grid("every rank's last calls, on any group", columns, rows, left_out, len(scene.everyone))
 
 
 def _tail(scene: Scene, rank: int) -> Sequence[CommTask]:
@@ -188,6 +193,7 @@ def _tail(scene: Scene, rank: int) -> Sequence[CommTask]:
 
 
 def _shape(scene: Scene, task: CommTask, depth: int) -> Hashable:
+    """Equal for the same step of the program, on whichever group of its kind."""
     return task.op, task.is_open, kind_of(task.group), depth and scene.where(task.stack)
 
 
