@@ -235,7 +235,9 @@ def _box(scene: Scene, ranks: list[int], x: int, y: int, cycles: Mapping[int, in
         lines: tuple[str, ...] = (f"{len(doings):,} different calls", state)
     else:
         call = f"{op} on {group}" if group else op
-        lines = (call, line) if state == "in a call" else (state, f"in {op}, {line}" if op else line)
+        if len(ranks) == 1 and op and (task := scene.stuck(ranks[0])[0]).is_message and task.peer != ANY:
+            call = f"{op} {'to' if task.op == 'send' else 'from'} rank {task.peer}"
+        lines = (call, line) if state == "waiting" else (state, f"in {op}, {line}" if op else line)
     unseen = all(rank not in scene.snapshot.ranks for rank in ranks)
     return Box(x, y, who, lines, "blamed" if who.badge else "unseen" if unseen else "cyclic" * (ranks[0] in cycles))
 

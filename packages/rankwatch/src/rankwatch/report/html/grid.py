@@ -48,8 +48,6 @@ class Grid:
     columns: list[Column]
     rows: list[Row]
     left_out: str
-    size: int
-    """How many ranks it is about."""
 
 
 def focus(scene: Scene) -> list[CommTask]:
@@ -98,7 +96,9 @@ def aligned(scene: Scene, task: CommTask) -> Grid:
             return Cell("blank", "unknown")
         if made := [calls[rank][seq] for rank in ranks if seq in calls[rank]]:
             plain = _cell(scene, made, whole=len(made) == len(ranks))
-            return plain if plain.style == "varies" else _marked(scene, plain, made[0], usual[seq], task.seq, parted)
+            unlike = {_look(scene, one, 1): one for one in made}.values()
+            marks = {_difference(scene, one, usual[seq], task.seq, parted) for one in unlike}
+            return plain._replace(style="differs", mark=f"≠ {_common(marks, 'some differ')}") if any(marks) else plain
         if counts[ranks[0]] >= seq:
             return Cell("blank", "no longer kept")
         if not states[ranks[0]].complete:
@@ -112,7 +112,7 @@ def aligned(scene: Scene, task: CommTask) -> Grid:
     title = wording.heading(replace(task, seq=0))
     title += f", messages from {_end(channel.source)} to {_end(channel.destination)}" if task.is_message else ""
     title += f" with tag {channel.tag}" if channel.tag else ""
-    return Grid(title, [Column(f"{noun} {seq:,}", notes.get(seq, "")) for seq in seqs], rows, left_out, len(members))
+    return Grid(title, [Column(f"{noun} {seq:,}", notes.get(seq, "")) for seq in seqs], rows, left_out)
 
 
 def _end(rank: int) -> str:
@@ -144,21 +144,18 @@ def _usual(scene: Scene, tasks: list[CommTask]) -> CommTask | None:
     return tasks[looks.index(Counter(looks).most_common(1)[0][0])] if tasks else None
 
 
-def _marked(scene: Scene, cell: Cell, task: CommTask, usual: CommTask | None, fault: int, parted: int) -> Cell:
+def _difference(scene: Scene, task: CommTask, usual: CommTask | None, fault: int, parted: int) -> str:
     cause, blamed = scene.verdict.cause, task.rank in scene.culprits
     if usual is None or (task.is_message and task.seq != fault):  # a receive's buffer may rightly be larger
-        return cell
+        return ""
     own, other = ops.agreed(task), ops.agreed(usual)
     names = ["op"] if own["op"] != other["op"] else [name for name in own if own[name] != other[name]]
     if names and (blamed or not task.is_message):
-        what = "≠ other " + " and ".join(_ARGUMENTS.get(name, name) for name in names)
-    elif blamed and task.seq == fault and cause == "mismatch":
-        what = "≠ disagrees"
-    elif blamed and cause == "skipped" and task.seq >= parted and scene.where(task.stack) != scene.where(usual.stack):
-        what = "≠ other line"
-    else:
-        return cell
-    return cell._replace(style="differs", mark=f"{what} · {cell.mark}" if cell.mark else what)
+        return "another " + " and ".join(_ARGUMENTS.get(name, name) for name in names)
+    if blamed and task.seq == fault and cause == "mismatch":
+        return "other splits" if task.flow == "pairwise" else "disagrees"
+    shifted = blamed and cause == "skipped" and task.seq >= parted
+    return "another line" if shifted and scene.where(task.stack) != scene.where(usual.stack) else ""
 
 
 def recent(scene: Scene) -> Grid | None:
@@ -180,7 +177,7 @@ def recent(scene: Scene) -> Grid | None:
     backs = range(width, 0, -1)
     rows = [Row(scene.who(ranks), scene.role(ranks[0])[2], [cell(ranks, n) for n in backs]) for ranks in groups]
     columns = [Column(f"{back - 1} before" if back > 1 else "latest") for back in backs]
-    return Grid("every rank's last calls, on any group", columns, rows, left_out, len(scene.everyone))
+    return Grid("Every rank's last calls", columns, rows, left_out)
 
 
 def _tail(scene: Scene, rank: int) -> Sequence[CommTask]:

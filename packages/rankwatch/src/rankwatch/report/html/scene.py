@@ -55,6 +55,8 @@ class Scene:
             state = self.snapshot.ranks.get(first)
             process = (state.host, state.pid and f"pid {state.pid}") if state else ()
             return Who(f"rank {first}", ", ".join(part for part in process if part), badge)
+        if len(ranks) <= 4 and len(listed := numbers(ranks)) <= 10:
+            return Who(f"ranks {listed}", "", badge)
         return Who(f"{len(ranks):,} ranks", numbers(ranks), badge)
 
     def where(self, stack: Stack) -> str:
@@ -88,14 +90,13 @@ class Scene:
             return "stopped" if state.stopped else "journal incomplete"
         if not self.verdict.is_fault:
             return "running"
-        return "in a call" if any(task.is_open or task.blocked for task in self.fronts[rank]) else "in no call"
+        return "waiting" if any(task.is_open or task.blocked for task in self.fronts[rank]) else "in no call"
 
     def stuck(self, rank: int) -> list[CommTask]:
         """The fronts that the rank itself waits for. Those that queue behind them on a device are left out."""
         fronts = self.fronts.get(rank, [])
         if len(fronts) > 1:
-            fronts = [task for task in fronts if not any(waits.queued_behind(self.snapshot.ranks[rank], task))]
-            return [task for task in fronts if task.blocked or task.stream or task.awaited_at is not None] or fronts
+            return [task for task in fronts if not any(waits.queued_behind(self.snapshot.ranks[rank], task))]
         return fronts
 
 
@@ -104,7 +105,8 @@ def _fronts(state: RankState) -> list[CommTask]:
     failed = history.failed[:1] if history.failed and not history.has_recovered else ()
     found: dict[Channel | None, CommTask] = {}
     for task in (*failed, *history.unfinished[:_DEEPEST_QUEUE]):
-        if not waits.is_listener(task):
+        holds = task.blocked or task.stream or task.awaited_at is not None or not task.is_open
+        if holds and not waits.is_listener(task):
             found.setdefault(task.channel, task)
     return list(found.values())
 
