@@ -116,7 +116,7 @@ def _held_back(scene: Scene, fault: CommTask | None) -> dict[tuple[int, Channel 
         state = scene.snapshot.ranks[rank]
         gone = state.stopped or (state.ending and rank in scene.culprits and scene.verdict.cause == "died")
         for task in fronts:
-            if gone or (len(fronts) > 1 and any(waits.queued_behind(state, task))):
+            if gone or id(task) in scene.queued:
                 reached[rank, task.channel] = task.seq - 1
     if fault and scene.verdict.cause in ("mismatch", "skipped"):
         for rank in scene.culprits & scene.snapshot.ranks.keys():

@@ -21,6 +21,7 @@ _MOST_ROWS = 20
 _MOST_CHANNELS = 3
 _ARGUMENTS = {"op": "call", "count": "size", "reduce_op": "reduce op"}
 _OUTCOMES = {State.ISSUED: "open", State.STARTED: "open", State.FAILED: "failed", State.ABORTED: "refused"}
+_MARKS = {"open": "◔ unfinished", "queued": "✕ queued behind another", "failed": "! failed", "refused": "! refused"}
 
 
 class Cell(NamedTuple):
@@ -199,7 +200,7 @@ def _look(scene: Scene, task: CommTask, depth: int) -> Hashable:
     if not depth:
         return task.op, task.is_open
     count = 0 if task.op == "all_to_all" else task.count
-    return task.op, task.dtype, count, task.reduce_op, task.root, _OUTCOMES.get(task.state), scene.where(task.stack)
+    return task.op, task.dtype, count, task.reduce_op, task.root, _outcome(scene, task), scene.where(task.stack)
 
 
 def _grouped(scene: Scene, ranks: Sequence[int], key: Callable[[int, int], Hashable]) -> tuple[list[list[int]], str]:
@@ -248,9 +249,12 @@ def _cell(scene: Scene, tasks: list[CommTask], *, whole: bool, with_group: bool 
         if all(task.labels.get(name) == value for task in tasks)
     }
     lines.append(spell_labels(labels).strip())
-    outcome = _common({_OUTCOMES.get(task.state, "") for task in tasks}, "")
-    mark = {"open": "◔ unfinished", "failed": "! failed", "refused": "! refused"}.get(outcome, "")
-    return Cell(outcome or "done", mark, first.op_name, tuple(filter(None, lines)))
+    outcome = _common({_outcome(scene, task) for task in tasks}, "")
+    return Cell(outcome or "done", _MARKS.get(outcome, ""), first.op_name, tuple(filter(None, lines)))
+
+
+def _outcome(scene: Scene, task: CommTask) -> str:
+    return "queued" if id(task) in scene.queued else _OUTCOMES.get(task.state, "")
 
 
 def _common(values: set[str], otherwise: str) -> str:

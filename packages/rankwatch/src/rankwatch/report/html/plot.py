@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from rankwatch.diagnose import stragglers
 from rankwatch.report.html.scene import Scene
+from rankwatch.snapshot import RankState
 
 WIDTH, HALF = 960, 90
+_FEWEST_CALLS = 10
 _MOST_BARS = 192
 _MOST_TICKS = 8
 _NAME_WIDTH = 130
@@ -35,9 +37,14 @@ class Plot:
     ticks: list[tuple[float, int]]
 
 
+def _has_a_run(state: RankState) -> bool:
+    """Timing a large job's every channel, only to find each too short, would double the page's cost."""
+    return bool(state.timings) or any(len(tasks) >= _FEWEST_CALLS for tasks in state.history.numbered.values())
+
+
 def build(scene: Scene) -> Plot | None:
     """A bar of many ranks rises as high as its worst, so that one slow rank in thousands is not averaged away."""
-    loads = stragglers.loads(scene.snapshot)
+    loads = stragglers.loads(scene.snapshot) if any(map(_has_a_run, scene.snapshot.ranks.values())) else {}
     if not loads:
         return None
     size = max(scene.snapshot.size, max(loads) + 1)

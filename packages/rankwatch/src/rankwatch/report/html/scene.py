@@ -35,6 +35,13 @@ class Scene:
         self.everyone = sorted({*snapshot.ranks, *range(snapshot.size)})
         self.fronts = {rank: _fronts(state) for rank, state in snapshot.ranks.items()}
         """For each rank, the oldest call of each channel that has not got through."""
+        self.queued = {
+            id(task)
+            for rank, fronts in self.fronts.items()
+            for task in fronts[1:]
+            if any(waits.queued_behind(snapshot.ranks[rank], task))
+        }
+        """The ids of those that a device cannot start before another has ended."""
         hosts, silent = set(verdict.hosts), {rank for node in snapshot.silent for rank in node.ranks}
         self.badges = {rank: "suspect host" for rank, state in snapshot.ranks.items() if state.host in hosts}
         self.badges.update(dict.fromkeys(self.culprits, "culprit"))
@@ -93,11 +100,8 @@ class Scene:
         return "waiting" if any(task.is_open or task.blocked for task in self.fronts[rank]) else "in no call"
 
     def stuck(self, rank: int) -> list[CommTask]:
-        """The fronts that the rank itself waits for. Those that queue behind them on a device are left out."""
-        fronts = self.fronts.get(rank, [])
-        if len(fronts) > 1:
-            return [task for task in fronts if not any(waits.queued_behind(self.snapshot.ranks[rank], task))]
-        return fronts
+        """The fronts that the rank itself waits for."""
+        return [task for task in self.fronts.get(rank, ()) if id(task) not in self.queued]
 
 
 def _fronts(state: RankState) -> list[CommTask]:

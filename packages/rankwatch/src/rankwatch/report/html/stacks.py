@@ -15,7 +15,8 @@ _MOST_STACKS = 16
 _MOST_FRAMES = 40
 _MOST_ERROR_LINES = 12
 _OPEN = 3
-_KINDS = ("where it ended", "main thread", "its unfinished call", "its last call", "other thread", "child process")
+_ENDED, _MAIN, _UNFINISHED, _LAST = "where it ended", "main thread", "unfinished call", "last call"
+_THREAD, _CHILD = _ASIDE = "other thread", "child process"
 
 
 class Line(NamedTuple):
@@ -37,17 +38,17 @@ class Shared:
 
 def build(scene: Scene, files: Files) -> tuple[list[Shared], int]:
     """The culprits' first, then the most common; and how many were left out."""
-    alike: dict[Hashable, tuple[int, Stack, Raised | None, dict[int, None]]] = {}
+    alike: dict[Hashable, tuple[str, Stack, Raised | None, dict[int, None]]] = {}
     shapes: dict[Hashable, int] = {}
     known: dict[int, int] = {}
-    for rank, state in sorted(scene.snapshot.ranks.items()):
-        for kind, stack, raised in _stacks(scene, state):
+    for rank in sorted(scene.snapshot.ranks):
+        for kind, stack, raised in _stacks(scene, scene.snapshot.ranks[rank]):
             if id(stack) not in known:  # every stack here lives as long as the snapshot
                 # Without the file: nodes may keep the same code in different folders.
                 known[id(stack)] = shapes.setdefault(tuple([(f.function, f.line) for f in stack]), len(shapes))
             key = (scene.role(rank)[:2], kind, known[id(stack)], scene.where(stack), raised and raised.type)
             alike.setdefault(key, (kind, stack, raised, {}))[3][rank] = None
-    found = sorted(alike.values(), key=lambda entry: (entry[0] >= 4, -len(entry[3])))
+    found = sorted(alike.values(), key=lambda entry: (entry[0] in _ASIDE, -len(entry[3])))
     blamed = [entry for entry in found if next(iter(entry[3])) in scene.badges]
     others = [entry for entry in found if next(iter(entry[3])) not in scene.badges]
     kept = [*blamed[: max(_MOST_STACKS // 2, _MOST_STACKS - len(others))], *others][:_MOST_STACKS]
@@ -55,22 +56,22 @@ def build(scene: Scene, files: Files) -> tuple[list[Shared], int]:
     for place, (kind, stack, raised, ranks) in enumerate(kept):
         lines = [Line(frame, files.line(frame)) for frame in _trimmed(stack)]
         error = _error(raised, next(iter(ranks)) if len(ranks) > 1 else None)
-        is_open = scene.verdict.is_fault and place < _OPEN and kind < 4
+        is_open = scene.verdict.is_fault and place < _OPEN and kind not in _ASIDE
         hidden = len(stack) - len(lines)
-        shown.append(Shared(scene.who(ranks), _KINDS[kind], scene.where(stack), error, lines, hidden, is_open))
+        shown.append(Shared(scene.who(ranks), kind, scene.where(stack), error, lines, hidden, is_open))
     return shown, len(found) - len(kept)
 
 
-def _stacks(scene: Scene, state: RankState) -> Iterator[tuple[int, Stack, Raised | None]]:
-    """Indexes into `_KINDS`. A call's stack stands in where no live one was read."""
+def _stacks(scene: Scene, state: RankState) -> Iterator[tuple[str, Stack, Raised | None]]:
+    """A call's stack stands in where no live one was read."""
     ending = state.ending
-    live = [(5 if thread.pid != state.pid else 1 if thread.main else 4, thread.stack) for thread in state.stacks]
+    live = [(_CHILD if one.pid != state.pid else _MAIN if one.main else _THREAD, one.stack) for one in state.stacks]
     if ending and (ending.stack or ending.raised):
-        yield 0, ending.stack or (ending.raised.stack if ending.raised else ()), ending.raised
-    elif not any(kind == 1 and stack for kind, stack in live):
+        yield _ENDED, ending.stack or (ending.raised.stack if ending.raised else ()), ending.raised
+    elif not any(kind == _MAIN and stack for kind, stack in live):
         stuck = scene.stuck(state.rank)
         for task in stuck[:1] or state.tasks[-1:]:
-            live.append((2 if stuck else 3, task.waits_at or task.stack))
+            live.append((_UNFINISHED if stuck else _LAST, task.waits_at or task.stack))
     yield from ((kind, stack, None) for kind, stack in live if stack)
 
 
