@@ -188,7 +188,7 @@ def test_parallel_job_takes_no_more_rows_as_it_grows():
         dom = parse(page.render(Verdict("stalled", "", culprits=(CULPRIT,), waiting=(8,)), snapshot))
         return len(rows(dom)), len(rows(dom, "recent")), len(dom.findall(".//rect")), len(dom.findall(".//details"))
 
-    assert shape(384) == shape(768) == (2, 5, 10, 4)
+    assert shape(384) == shape(768) == (2, 6, 10, 4)
 
 
 def chaos(size, text, depth):

@@ -6,12 +6,12 @@ linear in size when thousands wait for thousands.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankwatch.diagnose import waits
+from rankwatch.diagnose import graphs, waits
 from rankwatch.report.html.scene import Scene, Who, kind_of, parties
 from rankwatch.task import ANY, Channel, CommTask
 
@@ -57,7 +57,7 @@ def build(scene: Scene, fault: CommTask | None) -> Graph | None:
     for vertex, targets in edges.items():
         for target in targets:
             backwards[target].append(vertex)
-    cycles = _cycles(edges, backwards)
+    cycles = {vertex: part[0] for part in graphs.components(edges) if len(part) > 1 for vertex in part}
     depths: dict[int, int] = {}
     _spread(depths, backwards, {*scene.culprits, *(vertex for vertex in cycles if vertex >= 0)})
     _spread(depths, backwards, [vertex for vertex in backwards if vertex not in edges and vertex not in depths])
@@ -123,30 +123,6 @@ def _held_back(scene: Scene, fault: CommTask | None) -> dict[tuple[int, Channel 
             if scene.snapshot.ranks[rank].task_at(fault.channel, fault.seq):
                 reached[rank, fault.channel] = fault.seq - 1
     return reached
-
-
-def _cycles(edges: Edges, backwards: Edges) -> dict[int, int]:
-    """The vertices that lie on a cycle, each with the name of its strongly connected part (Kosaraju)."""
-    order, seen = [], set()
-    for start in edges:
-        path = [] if start in seen else [(start, iter(edges[start]))]
-        seen.add(start)
-        while path:
-            target = next((target for target in path[-1][1] if target not in seen), None)
-            if target is None:
-                order.append(path.pop()[0])
-            else:
-                seen.add(target)
-                path.append((target, iter(edges.get(target, ()))))
-    parts: dict[int, int] = {}
-    for start in reversed(order):
-        todo = [start]
-        while todo:
-            if (vertex := todo.pop()) not in parts:
-                parts[vertex] = start
-                todo += backwards.get(vertex, ())
-    sizes = Counter(parts.values())
-    return {vertex: part for vertex, part in parts.items() if sizes[part] > 1}
 
 
 def _spread(depths: dict[int, int], backwards: Edges, roots: Iterable[int]) -> None:

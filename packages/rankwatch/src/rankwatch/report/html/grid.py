@@ -166,7 +166,8 @@ def recent(scene: Scene) -> Grid | None:
     width = max(map(len, tails.values()), default=0)
 
     def key(rank: int, depth: int) -> Hashable:
-        return tuple([_shape(scene, task, depth) for task in tails.get(rank, ())[-max(depth, 1) :]])
+        tail = tails.get(rank, ())
+        return tuple([_shape(scene, task, depth) for task in (tail if depth > 1 else tail[-1:])])
 
     def cell(ranks: list[int], back: int) -> Cell:
         made = [tail[-back] for rank in ranks if len(tail := tails.get(rank, ())) >= back]
@@ -238,7 +239,7 @@ def _cell(scene: Scene, tasks: list[CommTask], *, whole: bool, with_group: bool 
             spelled += f" {'to' if first.op == 'send' else 'from'} rank{offsets.pop():+}"
     lines = [spelled.strip()]
     if with_group and first.group:
-        if len(tasks) == 1:
+        if all(task.seq == first.seq and task.group and task.group.key == first.group.key for task in tasks):
             lines.append(wording.group_name(first.group) + (f", #{first.seq:,}" if first.seq else ""))
         else:
             lines.append(_common({kind_of(task.group) for task in tasks}, "several groups"))

@@ -39,7 +39,8 @@ class Plot:
 
 def _has_a_run(state: RankState) -> bool:
     """Timing a large job's every channel, only to find each too short, would double the page's cost."""
-    return bool(state.timings) or any(len(tasks) >= _FEWEST_CALLS for tasks in state.history.numbered.values())
+    longest = len(state.tasks) - (len(state.history.counts) - 1)  # each other channel has a task at least
+    return bool(state.timings) or longest >= _FEWEST_CALLS
 
 
 def build(scene: Scene) -> Plot | None:

@@ -8,15 +8,17 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from rankwatch.diagnose import waits, wording
+from rankwatch.diagnose.memo import per_object
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.stack import Stack
 from rankwatch.task import ANY, Channel, CommTask, GroupInfo
 from rankwatch.text import numbers
 from rankwatch.verdict import Verdict
 
-MOST_ALONE = 8
+_MOST_ALONE = 8
 """More culprits than this are grouped, though only with each other."""
 _DEEPEST_QUEUE = 64
+_WIDEST_LIST = 28
 _SERIAL = re.compile(r"[0-9a-f]{12,}|[-_.:/]?\d+")
 
 
@@ -48,9 +50,9 @@ class Scene:
         self.states = {rank: self._state(rank, silent) for rank in self.everyone}
         self._is_user: dict[str, bool] = {}
         self._library_lines: dict[Stack, str] = {}
-        self._lines: dict[int, tuple[str, Stack]] = {}
+        self.where = per_object(self._where)
 
-    def role(self, rank: int, most_alone: int = MOST_ALONE) -> tuple[str, int, str]:
+    def role(self, rank: int, most_alone: int = _MOST_ALONE) -> tuple[str, int, str]:
         """Ranks are shown together only if this is equal."""
         alone = rank in self.culprits and len(self.culprits) <= most_alone
         return self.badges.get(rank, ""), rank if alone else -1, self.states.get(rank, "not seen")
@@ -64,16 +66,10 @@ class Scene:
             return Who(f"rank {first}", ", ".join(part for part in process if part), badge)
         if len(ranks) <= 4 and len(listed := numbers(ranks)) <= 10:
             return Who(f"ranks {listed}", "", badge)
-        return Who(f"{len(ranks):,} ranks", numbers(ranks), badge)
-
-    def where(self, stack: Stack) -> str:
-        """`wording.where`, at a price that a hundred thousand tasks can pay."""
-        known = self._lines.get(id(stack))
-        if known is None:  # the entry holds the stack, so that no other can take its id
-            known = self._lines[id(stack)] = self._where(stack), stack
-        return known[0]
+        return Who(f"{len(ranks):,} ranks", _brief(numbers(ranks)), badge)
 
     def _where(self, stack: Stack) -> str:
+        """`wording.where`, at a price that a hundred thousand tasks can pay."""
         for frame in reversed(stack):
             if frame.file not in self._is_user:
                 self._is_user[frame.file] = frame.is_user
@@ -102,6 +98,11 @@ class Scene:
     def stuck(self, rank: int) -> list[CommTask]:
         """The fronts that the rank itself waits for."""
         return [task for task in self.fronts.get(rank, ()) if id(task) not in self.queued]
+
+
+def _brief(listed: str) -> str:
+    """Cut between two runs, never inside a number."""
+    return listed if len(listed) <= _WIDEST_LIST else listed[: _WIDEST_LIST - 3].rpartition(", ")[0] + ", ..."
 
 
 def _fronts(state: RankState) -> list[CommTask]:

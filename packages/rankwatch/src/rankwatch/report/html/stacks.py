@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rankwatch.diagnose.memo import per_object
 from rankwatch.report.html.excerpts import Files
 from rankwatch.report.html.scene import Scene, Who
 from rankwatch.snapshot import RankState
@@ -40,13 +41,15 @@ def build(scene: Scene, files: Files) -> tuple[list[Shared], int]:
     """The culprits' first, then the most common; and how many were left out."""
     alike: dict[Hashable, tuple[str, Stack, Raised | None, dict[int, None]]] = {}
     shapes: dict[Hashable, int] = {}
-    known: dict[int, int] = {}
+
+    @per_object
+    def shape(stack: Stack) -> int:
+        """Without the files: nodes may keep the same code in different folders."""
+        return shapes.setdefault(tuple([(frame.function, frame.line) for frame in stack]), len(shapes))
+
     for rank in sorted(scene.snapshot.ranks):
         for kind, stack, raised in _stacks(scene, scene.snapshot.ranks[rank]):
-            if id(stack) not in known:  # every stack here lives as long as the snapshot
-                # Without the file: nodes may keep the same code in different folders.
-                known[id(stack)] = shapes.setdefault(tuple([(f.function, f.line) for f in stack]), len(shapes))
-            key = (scene.role(rank)[:2], kind, known[id(stack)], scene.where(stack), raised and raised.type)
+            key = (scene.role(rank)[:2], kind, shape(stack), scene.where(stack), raised and raised.type)
             alike.setdefault(key, (kind, stack, raised, {}))[3][rank] = None
     found = sorted(alike.values(), key=lambda entry: (entry[0] in _ASIDE, -len(entry[3])))
     blamed = [entry for entry in found if next(iter(entry[3])) in scene.badges]
