@@ -7,7 +7,7 @@ import sys
 import pytest
 import toys
 from nodes import Nodes
-from watched import KILL, RANKWATCH, SUPPORT, rankwatch, until
+from watched import HASTY, KILL, SUPPORT, rankwatch, until
 
 BY_NODE, BY_RANK = ("0 1", "2 3"), ("0", "1", "2", "3")
 HANGS = toys.HANGS.replace("(1, 2)", "(3, 2)")
@@ -27,7 +27,7 @@ def start(nodes, body, *flags, layout=BY_NODE, before="", **options):
     for ranks in layout:
         env = toys.env(*options.get("plugins", ()), RANKS_HERE=ranks, MASTER_PORT="1")
         command = options.get("command", [sys.executable, SUPPORT / "launcher.py", 4, "job.py"])
-        nodes.start(command, *flags, env=env, watcher=options.get("watcher", RANKWATCH))
+        nodes.start(command, *flags, env=env, watcher=options.get("watcher", HASTY))
 
 
 def test_fault_on_another_node_ends_the_job_on_all_and_each_says_why(nodes):

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from watched import RANKWATCH, Run, rankwatch, until
+from watched import HASTY, Run, rankwatch, until
 
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.shared_folder import SharedFolder
@@ -81,7 +81,7 @@ class Hosts(contextlib.ExitStack):
         clock = ["--time", f"--monotonic={100_000 * host}"]
         apart = ["unshare", "--uts", "--pid", "--mount-proc", *clock, "--fork", "--kill-child"]
         named = ["sh", "-c", f'echo {self.NAMES[host]} > /proc/sys/kernel/hostname; "$@"; exit $?', "sh"]
-        return ["nsenter", f"--net=/run/netns/{self._spaces[host]}", *apart, *named, *RANKWATCH]
+        return ["nsenter", f"--net=/run/netns/{self._spaces[host]}", *apart, *named, *HASTY]
 
     def torchrun(self, host, *arguments):
         place = ["--nnodes", 2, "--node-rank", host, "--nproc-per-node", 2, "--master-addr", self.ADDRESSES[0]]

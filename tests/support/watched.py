@@ -13,6 +13,7 @@ import psutil
 LIMIT = 120
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 SUPPORT = Path(__file__).parent
+HASTY = [sys.executable, str(SUPPORT / "hasty.py")]
 API_JOB = SUPPORT / "api_job.py"
 KILL = ("--on-fault", "kill", "--kill-after", "1")
 
@@ -48,7 +49,7 @@ def until(condition, what):
 class Run:
     """A job in progress, watched unless `watcher` is None. Leaving the `with` block kills whatever of it is left."""
 
-    def __init__(self, scratch, command, *flags, env=None, watcher=RANKWATCH, shared=None):
+    def __init__(self, scratch, command, *flags, env=None, watcher=HASTY, shared=None):
         """`shared` holds the run folder, and is the job's directory."""
         self.scratch, self.folder = scratch, (shared or scratch) / "run"
         self._token = uuid.uuid4().hex

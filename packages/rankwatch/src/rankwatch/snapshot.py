@@ -72,7 +72,7 @@ class Timings(NamedTuple):
     """For each call, its index in `stacks`."""
     stacks: Sequence[Stack]
     span: float
-    """The time from the first call to the end of the last."""
+    """The time over which they were made, without the few longest pauses."""
 
 
 @dataclass(frozen=True)

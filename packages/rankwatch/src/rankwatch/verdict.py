@@ -61,7 +61,7 @@ class Straggler:
     late: int
     calls: int
     seconds: float
-    """How long a typical peer waited for it there, on average."""
+    """How long a typical peer waited for it there: the median of those calls."""
     share: float
     """The part of the job's time that this costs."""
     site: Site | None = None

@@ -117,6 +117,13 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
         return not _singled_out(snapshot, state, state.told_to_end_at)
     if _swept_up(snapshot, ending):
         return True
+    # Ray ends a worker from its main thread, with status 1, while the job's own thread is still waiting.
+    if (
+        ending.exit_code
+        and not ending.stack
+        and any(t.blocked and not t.main_thread and not waits.is_listener(t) for t in state.history.unfinished)
+    ):
+        return True
     if ending.signal == "SIGABRT" and ending.native_thread and _aborted_over_a_call(snapshot, state, ending):
         return True
     # Its last call failed, and it went down with an error of its own making.

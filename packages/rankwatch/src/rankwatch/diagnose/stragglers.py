@@ -5,9 +5,11 @@ A collective ends at about the same instant on all members, so the one that spen
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from rankwatch.diagnose import wording
@@ -22,6 +24,7 @@ _USUALLY = 0.75
 _LEAST_SHARE = 0.05
 _LEAST_DELAY = 0.001
 """Members of one call are let go this far apart by the transport itself."""
+_OUTLIERS = 3
 _MOST_NAMED = 64
 
 
@@ -42,6 +45,10 @@ class _Line:
     span: float
     delays: list[float] = field(default_factory=list)
 
+    @property
+    def share(self) -> float:
+        return _steady_sum(self.delays) / self.span
+
 
 @dataclass
 class _Tally:
@@ -57,12 +64,12 @@ def find(snapshot: Snapshot) -> tuple[Straggler, ...]:
     for rank, tally in _tallies(snapshot).items():
         if tally.causes - tally.waits >= _LEAST_SHARE:
             lines = [line for line in tally.lines if _is_habit(line.delays)]
-            if line := max(lines, key=lambda line: sum(line.delays) / line.span, default=None):
+            if line := max(lines, key=lambda line: line.share, default=None):
                 late = [delay for delay in line.delays if delay >= _LEAST_DELAY]
-                share = sum(sum(other.delays) / other.span for other in lines)
+                share = sum(other.share for other in lines)
                 if share - tally.waits >= _LEAST_SHARE:
                     (site,) = wording.sites([(rank, innermost(line.stack))]) or (None,)
-                    figures = (len(late), len(line.delays), round(sum(late) / len(late), 6), round(min(share, 1), 4))
+                    figures = (len(late), len(line.delays), round(statistics.median(late), 4), round(min(share, 1), 4))
                     found.append(Straggler(rank, snapshot.ranks[rank].host, *figures, site))
     return tuple(sorted(found, key=lambda one: (-one.share, one.rank))[:_MOST_NAMED])
 
@@ -84,7 +91,7 @@ def timings(state: RankState, most: int = 4096) -> Mapping[Channel, Timings]:
             stacks = {id(task.stack): task.stack for task in timed}  # the tasks of one call site share theirs
             order = {key: place for place, key in enumerate(stacks)}
             places = [order.get(id(task.stack), 0) if task else 0 for task in tasks]
-            span = timed[-1].changed_at - timed[0].issued_at
+            span = _steady_sum([0.0, *(two.changed_at - one.changed_at for one, two in pairwise(timed))])
             found[channel] = Timings(last - len(tasks) + 1, seconds, places, list(stacks.values()), span)
     return found
 
@@ -94,6 +101,12 @@ def _duration(task: CommTask | None, following: CommTask | None) -> float:
     if task is None or task.state is not State.FINISHED or task.flow not in ("all", "pairwise"):
         return -1.0
     return -1.0 if following and following.issued_at < task.changed_at else task.changed_at - task.issued_at
+
+
+def _steady_sum(seconds: Sequence[float]) -> float:
+    """The few largest count as the next: a start or a checkpoint says nothing about a step."""
+    ordered = sorted(seconds)
+    return sum(ordered[:-_OUTLIERS]) + _OUTLIERS * ordered[-_OUTLIERS - 1] if len(ordered) > _OUTLIERS else 0.0
 
 
 def _is_habit(delays: Sequence[float]) -> bool:
@@ -110,7 +123,7 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
     for members in channels.values():
         calls = list(_calls(members)) if len(members) > 1 else []
         for rank, own in members.items() if len(calls) >= _FEWEST_CALLS else ():
-            tally, lines = tallies[rank], dict[int, _Line]()
+            tally, lines, waits = tallies[rank], dict[int, _Line](), []
             # Members' windows differ, and only the calls that they share are counted.
             first, seconds, places, stacks, span = own
             span *= min(1.0, len(calls) / len([took for took in seconds if took >= 0]))
@@ -119,9 +132,10 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
                     if (place := places[seq - first]) not in lines:
                         lines[place] = _Line(stacks[place], span)
                     lines[place].delays.append(usual - took if usual > took else 0.0)
-                    tally.waits += (took - least) / span
+                    waits.append(took - least)
             tally.lines += lines.values()
-            tally.causes += sum(sum(line.delays) for line in lines.values()) / span
+            tally.waits += _steady_sum(waits) / span
+            tally.causes += sum(line.share for line in lines.values())
     return tallies
 
 
