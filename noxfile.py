@@ -9,7 +9,7 @@ nox.options.reuse_venv = "yes"
 
 PACKAGES = sorted(str(path.parent) for path in Path("packages").glob("*/pyproject.toml"))
 PLUGINS = sorted(str(path.parent) for path in Path("plugins").glob("*/pyproject.toml"))
-BENCHMARKS = ("latency", "idle", "overhead", "groups", "calls")
+BENCHMARKS = ("latency", "idle", "overhead", "groups", "calls", "dumps")
 ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 

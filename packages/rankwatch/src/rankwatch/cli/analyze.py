@@ -24,7 +24,7 @@ _UNREADABLE_STATUS = 2
 @click.option("--json", "as_json", is_flag=True, help="Print the object of verdict.json.")
 @click.pass_obj
 def analyze(plugins: Plugins, path: Path, as_json: bool) -> int:
-    """Give the verdict on a run folder, on any machine.
+    """Give the verdict on a run folder, or on PyTorch's Flight Recorder dumps, on any machine.
 
     Exits 0 for no fault, 3 for a fault, and 2 if PATH cannot be read or holds no rank.
     """

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.diagnose.cycles import STEADY
+from rankwatch.diagnose.judge import judge
+from rankwatch.hookspecs import Dump
 from rankwatch.journal import spool
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
@@ -19,7 +21,7 @@ from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
 
 
 def analyze(path: Path, plugins: Plugins) -> Verdict:
-    """`path` is a run folder, one of its attempts, a file in either, or a spool."""
+    """`path` is a run folder, one of its attempts, a file in either, a spool, or another tool's dumps."""
     if not path.exists():
         raise UnreadableError(f"{path} does not exist")
     if path.is_file():
@@ -27,7 +29,7 @@ def analyze(path: Path, plugins: Plugins) -> Verdict:
         if path.name in (RUN, EVIDENCE, folder.VERDICT, "report.txt") or earlier.is_dir():
             path = earlier if earlier.is_dir() else path.parent
         else:
-            raise UnreadableError(f"{path} is not part of a run folder; pass the --dir of `rankwatch run`")
+            return _from_dump(path, plugins, "is not part of a run folder; pass the --dir of `rankwatch run`")
     if (path / EVIDENCE).exists():
         return _from_evidence(path, plugins)
     if (path / RUN).exists():
@@ -43,7 +45,19 @@ def analyze(path: Path, plugins: Plugins) -> Verdict:
         raise UnreadableError(f"{path / EVIDENCE} is missing; evidence is kept for faults and for the last attempt")
     if any(path.glob(f"*{spool.NOTES}")):
         return _from_spool(path, plugins, IMPATIENCE)
-    raise UnreadableError(f"{path} holds no rank: it has no {RUN} and no journal")
+    return _from_dump(path, plugins, f"holds no rank: it has no {RUN}, no journal and no dump")
+
+
+def _from_dump(path: Path, plugins: Plugins, otherwise: str) -> Verdict:
+    dumps: list[Dump] = plugins.call("rankwatch_read_dump", expect=Dump, path=path)
+    dump = max(dumps, key=lambda dump: len(dump.snapshot.ranks), default=None)
+    if dump is None:
+        raise UnreadableError(f"{path} {otherwise}")
+    if not dump.snapshot.ranks:
+        raise UnreadableError("; ".join([f"{path} holds no rank", *dump.notes]))
+    verdict = judge(dump.snapshot, plugins)
+    processes = tuple(process for process in verdict.processes if process.pid)
+    return replace(verdict, processes=processes, notes=(*dump.notes, *verdict.notes), final=True)
 
 
 def _from_evidence(path: Path, plugins: Plugins) -> Verdict:

@@ -1,0 +1,216 @@
+"""Laying the ranks' traces side by side: who is in each group, and how far each member got."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+from rankwatch import ops
+from rankwatch.foreign.trace import Lane, Mark, Trace
+from rankwatch.task import ANY, Call, Channel, GroupInfo, route
+
+_WORLD = "0"
+
+
+@dataclass
+class Side:
+    """One rank's calls on one channel. Calls are picked by their index in the lane."""
+
+    rank: int
+    trace: Trace
+    lane: Lane
+    peer: int = ANY
+    pending: int = 0
+    """The first call that is not known to have finished."""
+    offset: int = 0
+
+    def __len__(self) -> int:
+        return len(self.lane.seqs)
+
+    def seq(self, index: int) -> int:
+        return self.lane.seqs[index] + self.offset
+
+    def after(self, seq: int) -> int:
+        """The index of the first call with a higher number."""
+        return bisect_right(self.lane.seqs, seq - self.offset)
+
+    def mark(self, index: int) -> int:
+        return self.trace.marks[self.lane.positions[index]]
+
+    def op(self, index: int) -> str:
+        return self.trace.kind(self.lane.positions[index]).op
+
+
+@dataclass
+class Traffic:
+    """All that the dumps hold of one channel."""
+
+    channel: Channel
+    group: GroupInfo
+    members: tuple[int, ...]
+    """The group's, or the two ends of its messages."""
+    sides: list[Side] = field(default_factory=list)
+    counts: dict[int, int] = field(default_factory=dict)
+    """The calls so far of each member that has a dump."""
+    exact: bool = True
+    """False for messages whose first ones are gone from a dump. Each end's first unfinished one is then paired."""
+
+    @cached_property
+    def reached(self) -> int:
+        """The last call that every member with a dump has made."""
+        return min(self.counts.values())
+
+    @cached_property
+    def finished(self) -> int:
+        """The last call that has finished somewhere. One that a rank can finish alone counts only for messages."""
+        if self.channel.source == ANY:
+            return self.proved
+        return max((side.seq(side.pending - 1) for side in self.sides if side.pending), default=0)
+
+    @cached_property
+    def proved(self) -> int:
+        """The last call that has finished somewhere, and cannot have before every member made it."""
+        found = [0]
+        for side in self.sides:
+            done = (i for i in reversed(range(side.pending)) if ops.flow(side.op(i)) in ("all", "in"))
+            found += [side.seq(index)] if (index := next(done, None)) is not None else []
+        return max(found) if self.exact else 0
+
+    @cached_property
+    def conflict(self) -> int | None:
+        """The first number under which two ranks made calls that differ."""
+        seen: set[tuple[int, str]] = set()
+        for side in self.sides if self.exact else ():
+            kinds, calls = side.trace.kinds, side.trace.calls
+            own = [calls[position] for position in side.lane.positions]
+            names = {n: ops.signature(Call(*kinds[n][:3])) if kinds[n].op else "" for n in set(own)}
+            seen.update(zip(side.lane.seqs, map(names.__getitem__, own), strict=True))
+        return min((seq for seq, n in Counter(seq for seq, name in seen if name).items() if n > 1), default=None)
+
+
+def world_size(traces: Mapping[int, Trace], unreadable: set[int]) -> int:
+    declared = [max(ranks) for trace in traces.values() for ranks in trace.members.values()]
+    is_known = any(trace.members.keys() & {_WORLD, ""} for trace in traces.values())
+    return 1 + max(*traces, *declared, *(() if is_known else unreadable), 0)
+
+
+def lay_out(traces: Mapping[int, Trace], size: int) -> list[Traffic]:
+    groups = _Groups(traces, size)
+    found: dict[Channel, Traffic] = {}
+    for rank, trace in traces.items():
+        for way, lane in trace.lanes.items():
+            group = groups.of(rank, way.group)
+            if way.op and not (groups.is_declared(way.group) and 0 <= way.peer < len(group.members)):
+                continue
+            peer = group.members[way.peer] if way.op else ANY
+            if peer == rank or rank not in group.members or (not way.op and way.group in groups.miscounted):
+                continue
+            channel = Channel(group.key, way.backend, *route(rank, way.op, peer, 0))
+            if channel not in found:
+                found[channel] = Traffic(channel, group, (rank, peer) if way.op else group.members)
+            found[channel].sides.append(Side(rank, trace, lane, peer))
+    for traffic in found.values():
+        _measure(traffic, traces)
+    return list(found.values())
+
+
+class _Groups:
+    def __init__(self, traces: Mapping[int, Trace], size: int) -> None:
+        self._traces = traces
+        self._made: dict[tuple[str, tuple[int, ...]], GroupInfo] = {}
+        # gloo files every group under the name "", so only NCCL's members are of use.
+        self._declared = {name: ranks for trace in traces.values() for name, ranks in trace.members.items() if name}
+        self._declared.setdefault(_WORLD, tuple(range(size)))
+        self._inferred = _infer_members(traces, size, set(self._declared))
+        self.miscounted = {name for trace in traces.values() for name in trace.miscounted}
+
+    def is_declared(self, name: str) -> bool:
+        return name in self._declared
+
+    def of(self, rank: int, name: str) -> GroupInfo:
+        """The parts of a split group can share a name, so a rank's own word on the members comes first."""
+        trace = self._traces[rank]
+        members = (name and trace.members.get(name)) or self._declared.get(name) or self._inferred[name]
+        description = trace.descriptions[name]
+        description = "" if description in ("undefined", "default_pg") else description
+        group = GroupInfo("default" if name == _WORLD else name, members, description=description)
+        return self._made.setdefault((name, members), group)
+
+
+def _infer_members(traces: Mapping[int, Trace], size: int, declared: set[str]) -> dict[str, tuple[int, ...]]:
+    members: dict[str, set[int]] = {}
+    for rank, trace in traces.items():
+        for way in trace.lanes:
+            if way.group not in declared:
+                members.setdefault(way.group, set()).add(rank)
+    # A name counts all of the job's groups, and a pg_id those that this rank is in. Where both rise alike, it is in
+    # every group between.
+    numbered = {int(name): ranks for name, ranks in members.items() if name.isdecimal() and len(name) < 10}
+    for rank, trace in traces.items():
+        own = {int(way.group): lane.pg_id for way, lane in trace.lanes.items() if way.group.isdecimal()}
+        for (low, low_id), (high, high_id) in pairwise(sorted({0: 0, **own}.items())):
+            if high - low == high_id - low_id > 1:
+                for ranks in (ranks for number, ranks in numbered.items() if low < number < high):
+                    ranks.add(rank)
+    # A group that looks short of members may be short of those without a dump.
+    absent = set(range(size)) - traces.keys()
+    usual = max([2, *map(len, members.values())])
+    return {name: tuple(sorted(ranks | absent if len(ranks) < usual else ranks)) for name, ranks in members.items()}
+
+
+def _measure(traffic: Traffic, traces: Mapping[int, Trace]) -> None:
+    present = [rank for rank in traffic.members if rank in traces]
+    is_message = traffic.channel.source != ANY
+    traffic.exact = not is_message or all(traces[rank].whole for rank in present)
+    for side in traffic.sides:
+        side.pending = _first_pending(side)
+    finished = max(side.pending for side in traffic.sides)
+    for side in traffic.sides:
+        side.offset = 0 if traffic.exact else finished - side.pending
+        traffic.counts[side.rank] = side.seq(-1)
+    for rank in set(present) - traffic.counts.keys():
+        remembered = 0 if is_message else _remembered(traces[rank], traffic.sides[0].lane.pg_id)
+        traffic.counts[rank] = remembered if traffic.exact else finished
+    if len(set(traffic.counts.values())) == 2:
+        for side in traffic.sides:
+            first = side.after(traffic.reached)
+            if first < side.pending and _is_one_burst(side, first):
+                side.pending = first
+    for side in traffic.sides:  # after a timeout, gloo fails the later calls at once
+        ahead = range(side.after(traffic.reached), side.pending)
+        lost = (i for i in ahead if side.mark(i) == Mark.RETIRED and side.lane.positions[i] in side.trace.lasts)
+        side.pending = next(lost, side.pending)
+
+
+def _first_pending(side: Side) -> int:
+    """A retired call counts as finished once its thread has gone on to another."""
+    index, failures_show = len(side), Mark.COMPLETED in side.trace.marks
+    while index and side.mark(index - 1) >= (Mark.RETIRED if failures_show else Mark.OPEN):
+        index -= 1
+    is_last = index == len(side) and side.lane.positions[-1] in side.trace.lasts
+    return index - 1 if is_last and side.mark(-1) == Mark.RETIRED else index
+
+
+def _is_one_burst(side: Side, first: int) -> bool:
+    """Whether the calls from `first` on can have been made without waiting, as DDP's buckets are in one backward."""
+    positions = side.lane.positions[first:]
+    start, *rest = (side.trace.kind(position) for position in positions)
+    by_hand = bool(start.frames) and start.frames[-1][0].endswith("distributed_c10d.py")
+    return (
+        side.mark(first) == Mark.RETIRED
+        and positions[-1] in side.trace.lasts
+        and positions[-1] - positions[0] == len(rest)
+        and not by_hand
+        and all(kind != start and (kind.op, kind.frames) == (start.op, start.frames) for kind in rest)
+    )
+
+
+def _remembered(trace: Trace, pg_id: int) -> int:
+    """The count of a group whose entries are all gone, if this rank numbers its groups as its peers do."""
+    if trace.whole or any(lane.pg_id == pg_id for lane in trace.lanes.values()):
+        return 0
+    return max(trace.enqueued.get(pg_id, 0), 0)

@@ -1,0 +1,109 @@
+"""Making a snapshot of the few calls that matter: those around the first conflict, and the unfinished ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.foreign.channels import Side, Traffic
+from rankwatch.foreign.sources import MatchingSources
+from rankwatch.foreign.trace import Frames, Trace
+from rankwatch.foreign.waiting import Wait
+from rankwatch.snapshot import Head, RankState, Snapshot
+from rankwatch.stack import Frame, Stack
+from rankwatch.task import Channel, CommTask, State
+
+_TASKS = 8192
+"""Shared among the ranks: how far a conflict is traced back, in calls."""
+_LEAST_HISTORY = 4
+_AHEAD = 10
+_LONG_AFTER = 3600.0
+
+
+@dataclass(frozen=True, eq=False)
+class DumpSnapshot(Snapshot):
+    """Its `stall_after` is infinite, as dumps have no clock. `foreign.rule` judges the waits."""
+
+    doubtful: frozenset[int] = frozenset()
+    """The ranks whose unfinished call is retired, and may have succeeded."""
+    received: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    """The size of each all_to_all's output, by rank and task index."""
+
+
+def snapshot(
+    traces: Mapping[int, Trace], size: int, channels: Sequence[Traffic], waits: Sequence[Wait]
+) -> DumpSnapshot:
+    stack = functools.cache(_stack)
+    pending = {id(wait.side): wait.index for wait in waits}
+    tasks: dict[int, list[CommTask]] = {rank: [] for rank in traces}
+    heads: dict[int, dict[Channel, Head]] = {rank: {} for rank in traces}
+    history = max(_LEAST_HISTORY, _TASKS // max(sum(len(traffic.sides) for traffic in channels), 1))
+    received = {}
+    for traffic in channels:
+        for rank, count in traffic.counts.items():
+            heads[rank][traffic.channel] = Head(count, 0)
+        for side in traffic.sides:
+            first_open = pending.get(id(side), len(side))
+            for index in _picked(traffic, side, first_open, history):
+                position = side.lane.positions[index]
+                kind = side.trace.kind(position)
+                tasks[side.rank].append(_task(traffic, side, index, stack(kind.frames), is_open=index >= first_open))
+                if kind.op == "all_to_all":
+                    received[side.rank, position + 1] = kind.received
+    ranks = {
+        rank: RankState(rank, tuple(sorted(own, key=lambda task: task.index)), heads[rank])
+        for rank, own in tasks.items()
+    }
+    stacks = {id(task.stack): task.stack for own in tasks.values() for task in own}
+    return DumpSnapshot(
+        size,
+        ranks,
+        now=max(max(trace.times, default=0) for trace in traces.values()) / 1e9 + _LONG_AFTER,
+        stall_after=math.inf,
+        sources=MatchingSources(frame for own in stacks.values() for frame in own),
+        doubtful=frozenset(wait.side.rank for wait in waits if wait.is_retired),
+        received=received,
+    )
+
+
+def _picked(traffic: Traffic, side: Side, first_open: int, history: int) -> Iterator[int]:
+    picked = {*range(first_open - _LEAST_HISTORY, first_open + 2), len(side) - 1}
+    if traffic.conflict is None:
+        picked.update(range(side.after(traffic.reached) - min(history, _AHEAD), side.after(traffic.reached)))
+    else:
+        picked.update(range(side.after(traffic.conflict) - history, side.after(traffic.conflict) + _AHEAD))
+    return (index for index in sorted(picked) if 0 <= index < len(side) and side.op(index))
+
+
+def _task(traffic: Traffic, side: Side, index: int, stack: Stack, *, is_open: bool) -> CommTask:
+    trace, position = side.trace, side.lane.positions[index]
+    kind, at = trace.kind(position), trace.time(position)
+    stream = int(traffic.channel.backend != "gloo")
+    return CommTask(
+        rank=side.rank,
+        op=kind.op,
+        group=traffic.group,
+        seq=side.seq(index),
+        state=State.STARTED if is_open else State.FINISHED,
+        backend=traffic.channel.backend,
+        dtype=kind.dtype if traffic.exact else "",
+        count=kind.elements if traffic.exact else 0,
+        peer=side.peer,
+        index=position + 1,
+        stack=stack,
+        issued_at=at,
+        awaited_at=at if is_open else None,
+        changed_at=at,
+        blocked=is_open,
+        # Dumps name no streams, so each call is taken to hold up the later ones, as a synchronous one does.
+        stream=stream,
+        batched=position in trace.batches,
+        fence_stream=stream,
+        fence_index=trace.batches.get(position, position) + 2,
+    )
+
+
+def _stack(frames: Frames) -> Stack:
+    return tuple(Frame(*frame) for frame in frames)

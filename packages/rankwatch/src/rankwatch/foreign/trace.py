@@ -1,0 +1,282 @@
+"""One rank's dump, cut down to columns. All knowledge of the Flight Recorder's format is here."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+from array import array
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from rankwatch.task import ANY
+from rankwatch.text import shorten
+
+MOST_RANKS = 2**17
+_DEEPEST_STACK = 128
+_RECENT_STACKS = 64
+_LONGEST_TEXT = 500
+
+# The ops whose input has one size on every rank.
+_EVEN = {
+    "all_reduce": ("all_reduce", "allreduce_coalesced", "sparse_all_reduce"),
+    "reduce": ("reduce",),
+    "broadcast": ("broadcast",),
+    "all_gather": (
+        *("all_gather", "_all_gather_base", "all_gather_single"),
+        *("all_gather_coalesced", "all_gather_into_tensor_coalesced"),
+    ),
+    "reduce_scatter": (
+        *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_tensor_coalesced"),
+    ),
+    "gather": ("gather",),
+    "all_to_all": ("all_to_all", "all_to_all_single", "all_to_all_v_single"),  # its sizes are compared as totals
+    "send": ("send",),
+    "recv": ("recv",),
+}
+# NCCL runs an uneven all_gather or reduce_scatter as one part for each rank, and a closing entry. It records a
+# scatter's input as the output.
+_UNSIZED = {
+    "all_gather": ("_broadcast_oop", "ALLGATHER_coalesced", "all_gather_v"),
+    "reduce_scatter": ("_reduce_oop", "REDUCE_SCATTER_coalesced", "reduce_scatter_v"),
+    "scatter": ("scatter",),
+    "barrier": ("barrier", "all_reduce_barrier"),
+}
+_OPS = {name: (op, table is _EVEN) for table in (_EVEN, _UNSIZED) for op, names in table.items() for name in names}
+_NAME = re.compile(r"(\w{1,20}):(\w+)(?: \d+(?:->|<-)(\d{1,9}))?")
+_NATIVE = re.compile(r"\.(c|cc|cpp|cu|h|hpp|so[.\d]*)$|^\?*$")
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "ComplexFloat": "complex64",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+}
+
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Sizes = tuple[tuple[int, ...], ...]
+Frames = tuple[tuple[str, int, str], ...]
+
+
+class _Frame(msgspec.Struct):
+    filename: str
+    line: Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
+    name: str = ""
+
+
+class _Entry(msgspec.Struct, gc=False):
+    process_group: tuple[str, str]
+    profiling_name: str
+    collective_seq_id: _Number
+    record_id: int = -1
+    pg_id: _Number = 0
+    time_created_ns: _Number = 0
+    timeout_ms: _Number = 600_000
+    input_sizes: _Sizes = ()
+    input_dtypes: tuple[str, ...] = ()
+    output_sizes: _Sizes = ()
+    output_dtypes: tuple[str, ...] = ()
+    state: str = "scheduled"
+    retired: bool = False
+    p2p_seq_id: int = 0
+    thread_id: str | int = ""
+    frames: Any = None  # checked once for each stack, not for each entry
+
+
+class _Config(msgspec.Struct):
+    ranks: str | list[int] = "[]"
+    desc: str = ""
+
+
+class _Status(msgspec.Struct):
+    last_enqueued_collective: Annotated[int, msgspec.Meta(le=2**63 - 1)] = -1
+
+
+class _Dump(msgspec.Struct):
+    version: str
+    entries: list[_Entry] | None = None  # JSON leaves an empty list out
+    pg_config: dict[str, _Config] | None = None
+    pg_status: dict[int, _Status] = {}
+
+
+class Mark(enum.IntEnum):
+    COMPLETED = 0
+    RETIRED = 1
+    """The backend is done with it. gloo says no more, whether it succeeded or timed out."""
+    OPEN = 2
+
+
+class Kind(NamedTuple):
+    """What many entries share. `op` is empty for a call that rankwatch does not know."""
+
+    op: str
+    dtype: str
+    elements: int
+    received: int
+    frames: Frames
+
+
+class Route(NamedTuple):
+    """A group's collectives, or this rank's sends to, or receives from, one member, by its place in the group."""
+
+    group: str
+    backend: str
+    op: str = ""
+    peer: int = ANY
+
+
+@dataclass
+class Lane:
+    """The calls on one route, oldest first: their sequence numbers, and their positions in the trace."""
+
+    pg_id: int
+    timeout: float
+    seqs: array[int] = field(default_factory=lambda: array("q"))
+    positions: array[int] = field(default_factory=lambda: array("i"))
+
+
+@dataclass
+class Trace:
+    members: dict[str, tuple[int, ...]]
+    """By the group's name, as far as the dump gives them."""
+    enqueued: dict[int, int]
+    """Calls so far, by `pg_id`. It outlasts the entries."""
+    whole: bool
+    """It holds every call since the process began."""
+    times: array[int]
+    marks: bytearray
+    lasts: set[int]
+    """The positions of the calls after which their thread made no other, or none for a whole timeout."""
+    calls: array[int] = field(default_factory=lambda: array("i"))
+    """For each position, an index into `kinds`."""
+    kinds: list[Kind] = field(default_factory=list)
+    lanes: dict[Route, Lane] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    batches: dict[int, int] = field(default_factory=dict)
+    """For a batched message, the position of the entry that closed its batch."""
+    miscounted: set[str] = field(default_factory=set)
+    """Groups on which a batch of messages took a collective's number, as in older releases."""
+    written_at: float = 0.0
+
+    def kind(self, position: int) -> Kind:
+        return self.kinds[self.calls[position]]
+
+    def time(self, position: int) -> float:
+        return self.times[position] / 1e9
+
+
+def digest(loaded: object) -> Trace:
+    """Raises ValueError where `loaded` is not a dump."""
+    dump = msgspec.convert(loaded, _Dump, strict=False)  # JSON has the numbers of pg_status as strings
+    if dump.entries is None and dump.pg_config is None:
+        raise ValueError("it has no `entries`")
+    entries = dump.entries or []
+    lasts = set({entry.thread_id: position for position, entry in enumerate(entries)}.values())
+    lasts.update(
+        position
+        for position, (entry, after) in enumerate(pairwise(entries))
+        if after.time_created_ns - entry.time_created_ns >= entry.timeout_ms * 1_000_000
+    )
+    completed, retired, still_open = Mark
+    trace = Trace(
+        members={_text(name): ranks for name, config in (dump.pg_config or {}).items() if (ranks := _ranks(config))},
+        enqueued={pg_id: status.last_enqueued_collective for pg_id, status in dump.pg_status.items()},
+        whole=entries[-1].record_id == len(entries) - 1 if entries else not dump.pg_status,
+        times=array("q", [entry.time_created_ns for entry in entries]),
+        marks=bytearray(
+            [completed if e.state == "completed" else retired if e.retired else still_open for e in entries]
+        ),
+        lasts=lasts,
+    )
+    _sort_into_lanes(entries, trace)
+    return trace
+
+
+def _sort_into_lanes(entries: list[_Entry], trace: Trace) -> None:
+    """The one loop that runs for every entry of every rank, so all that can be is looked up."""
+    known: dict[object, tuple[Route, Kind, bool, list[object], list[int]]] = {}
+    for position, entry in enumerate(entries):
+        key = (entry.process_group, entry.profiling_name, entry.input_sizes, entry.input_dtypes, entry.output_sizes)
+        if (found := known.get(key)) is None:
+            found = known[key] = (*_describe(entry), [], [])
+            trace.descriptions[found[0].group] = _text(entry.process_group[1])
+        route, kind, closes, stacks, numbers = found
+        try:  # a pickle's stacks share their frames, which makes comparing them cheaper than hashing
+            trace.calls.append(numbers[stacks.index(entry.frames)])
+        except ValueError:
+            stacks[:] = (entry.frames, *stacks[:_RECENT_STACKS])
+            numbers[:] = (len(trace.kinds), *numbers[:_RECENT_STACKS])
+            trace.calls.append(len(trace.kinds))
+            trace.kinds.append(kind._replace(frames=_frames(entry.frames)))
+        if closes and _close_batch(entries, position, trace, route):
+            continue
+        lane = trace.lanes.get(route)
+        if lane is None or lane.pg_id != entry.pg_id:  # names start again with a second init_process_group
+            lane = trace.lanes[route] = Lane(entry.pg_id, entry.timeout_ms / 1000)
+        seq = len(lane.seqs) + 1 if route.op else entry.collective_seq_id
+        if not lane.seqs or seq > lane.seqs[-1]:
+            lane.seqs.append(seq)
+            lane.positions.append(position)
+        elif seq == lane.seqs[-1]:  # coalesced calls share a number, and only the last entry learns their state
+            lane.positions[-1] = position
+            if not kind.op:
+                trace.calls[position] = trace.calls[position - 1]
+
+
+def _close_batch(entries: list[_Entry], position: int, trace: Trace, route: Route) -> bool:
+    """Give the messages before a closing entry its state. False if it closes collectives."""
+    closer, first = entries[position], position
+    while first and trace.kind(first - 1).op in ("send", "recv"):
+        member = entries[first - 1]
+        if (member.pg_id, member.p2p_seq_id) != (closer.pg_id, closer.p2p_seq_id):
+            break
+        first -= 1
+        trace.marks[first], trace.batches[first] = trace.marks[position], position
+    lane = trace.lanes.get(route)
+    counted = lane.seqs[-1] if lane else 0 if trace.whole else closer.collective_seq_id
+    if first < position and closer.collective_seq_id > counted:
+        trace.miscounted.add(route.group)
+    return first < position
+
+
+def _describe(entry: _Entry) -> tuple[Route, Kind, bool]:
+    match = _NAME.match(entry.profiling_name)
+    if not match:
+        raise ValueError(f"a call is named {shorten(entry.profiling_name, 40)!r}, not BACKEND:OP")
+    backend, name, peer = match.groups()
+    op, sized = _OPS.get(name, ("", False))
+    sent, received = (sum(map(math.prod, sizes)) for sizes in (entry.input_sizes, entry.output_sizes))
+    if not 0 <= min(sent, received) <= max(sent, received) < 2**63:
+        raise ValueError("a tensor's size is impossible")
+    dtypes = entry.input_dtypes
+    if (op == "recv" and not entry.input_sizes) or (op, backend) == ("scatter", "gloo"):
+        sent, dtypes, sized = received, entry.output_dtypes, True
+    dtype = _DTYPES.get(dtypes[0], _text(dtypes[0]).lower()) if sized and dtypes else ""
+    route = Route(_text(entry.process_group[0]), backend)
+    if op in ("send", "recv"):
+        route = route._replace(op=op, peer=int(peer or ANY))
+    return route, Kind(op, dtype, sent if sized else 0, received, ()), name == "coalesced"
+
+
+def _frames(frames: object) -> Frames:
+    """Outermost first, and Python's only."""
+    python = [frame for frame in msgspec.convert(frames or [], list[_Frame]) if not _NATIVE.search(frame.filename)]
+    return tuple((_text(frame.filename), frame.line, _text(frame.name)) for frame in python[:_DEEPEST_STACK][::-1])
+
+
+def _ranks(config: _Config) -> tuple[int, ...]:
+    ranks = msgspec.json.decode(config.ranks, type=list[int]) if isinstance(config.ranks, str) else config.ranks
+    if ranks and not 0 <= min(ranks) <= max(ranks) < MOST_RANKS:
+        raise ValueError(f"a group has a rank outside 0 to {MOST_RANKS - 1:,}")
+    return tuple(ranks)
+
+
+def _text(text: str) -> str:
+    return text if len(text) <= _LONGEST_TEXT else shorten(text, _LONGEST_TEXT)

@@ -1,0 +1,115 @@
+"""Telling a wait from a running job. A dump says neither when it was taken nor, on gloo, whether a call succeeded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from rankwatch.foreign.channels import Side, Traffic
+from rankwatch.foreign.trace import Mark
+from rankwatch.text import ranks
+
+_SHORTEST_HANG = 2.0
+_RECENT = 64
+_CLOCK_GRAIN = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    """A rank's first unfinished call on one channel."""
+
+    traffic: Traffic
+    side: Side
+    index: int
+
+    @property
+    def position(self) -> int:
+        return self.side.lane.positions[self.index]
+
+    @property
+    def seq(self) -> int:
+        return self.side.seq(self.index)
+
+    @property
+    def is_retired(self) -> bool:
+        """Whether it may as well have succeeded."""
+        return self.side.mark(self.index) == Mark.RETIRED and Mark.COMPLETED not in self.side.trace.marks
+
+    @property
+    def age(self) -> float:
+        """The longest that it can have lasted. Copying the file makes this longer, and so proves nothing."""
+        return self.side.trace.written_at - self.side.trace.time(self.position)
+
+    @property
+    def has_timed_out(self) -> bool:
+        trace, timeout = self.side.trace, self.side.lane.timeout
+        failed = self.side.mark(self.index) == Mark.RETIRED and not self.is_retired
+        outlasted = not self.is_retired and trace.time(-1) - trace.time(self.position) >= timeout
+        return failed or outlasted or 0.98 * timeout <= self.age <= 1.25 * timeout
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether the file was written too soon after the call for a hang, by the job's own pace."""
+        times = self.side.trace.times[max(self.position - _RECENT, 0) : self.position + 1]
+        pause = max((later - earlier for earlier, later in pairwise(times)), default=0) / 1e9
+        return -_CLOCK_GRAIN < self.age < min(max(_SHORTEST_HANG, 2 * pause), 0.98 * self.side.lane.timeout)
+
+
+def find(channels: Sequence[Traffic], unreadable: set[int]) -> tuple[list[Wait], str]:
+    """The waits to judge. Where the dumps show a job in motion there are none, and the text says why."""
+    waits = [wait for traffic in channels for wait in _waits(traffic, unreadable)]
+    if any(wait.has_timed_out for wait in waits) or any(traffic.conflict is not None for traffic in channels):
+        return waits, ""
+    if early := _dumped_early(channels, waits):
+        return [], (
+            f"Other ranks finished calls that {ranks(early)} had not. That is taken for dumps from different instants "
+            "of a running job; if the job did hang, look there first."
+        )
+    # gloo fails at once when a peer dies, so a short wait for a rank without a dump is no comfort.
+    if waits and all(wait.is_brief and not (wait.is_retired and _absent(wait.traffic)) for wait in waits):
+        late = {rank for wait in waits for rank, count in wait.traffic.counts.items() if count < wait.seq}
+        note = f"The files were written within {max(0, *(wait.age for wait in waits)):.1f} s of the unfinished calls"
+        return [], f"{note}, too soon to show a hang." + (f" Yet to make them: {ranks(late)}." if late else "")
+    return waits, ""
+
+
+def _absent(traffic: Traffic) -> set[int]:
+    return set(traffic.members) - traffic.counts.keys() if len(traffic.counts) < len(traffic.members) else set()
+
+
+def _waits(traffic: Traffic, unreadable: set[int]) -> Iterator[Wait]:
+    absent = _absent(traffic)
+    # A rank that began to write its dump was alive, and where most dumps are lacking, they were just not collected.
+    excused = absent <= unreadable or len(absent) > len(traffic.counts)
+    on_gloo = traffic.channel.backend == "gloo"  # which retires a call only a moment after it has returned
+    for side in traffic.sides:
+        for index in range(side.pending, len(side)):
+            wait = Wait(traffic, side, index)
+            differs = traffic.conflict is not None and traffic.conflict <= wait.seq
+            if (on_gloo or wait.is_retired) and not differs and wait.seq <= traffic.reached:
+                if wait.seq <= traffic.proved:
+                    continue
+                is_alone = len(traffic.members) == 1 and traffic.group.name != "default"
+                is_held = absent and (not excused or not wait.is_retired or wait.has_timed_out)
+                if not is_alone and not is_held:
+                    continue
+            if side.op(index):
+                yield wait
+                break
+
+
+def _dumped_early(channels: Sequence[Traffic], waits: Sequence[Wait]) -> set[int]:
+    early = {
+        rank
+        for traffic in channels
+        for rank, count in traffic.counts.items()
+        if count < traffic.proved and (count or traffic.sides[0].trace.whole)
+    }
+    # A later call may be queued behind the first, and a batch lasts as long as its slowest message.
+    firsts: dict[int, dict[int, list[Wait]]] = {}
+    for wait in waits:
+        batch = wait.side.trace.batches.get(wait.position, wait.position)
+        firsts.setdefault(wait.side.rank, {}).setdefault(batch, []).append(wait)
+    oldest = {rank: own[min(own)] for rank, own in firsts.items()}
+    return early | {rank for rank, own in oldest.items() if all(wait.seq <= wait.traffic.finished for wait in own)}
