@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from rankwatch import ops
 from rankwatch.foreign.trace import Lane, Mark, Trace
-from rankwatch.task import ANY, Call, Channel, GroupInfo, route
+from rankwatch.task import ANY, Channel, GroupInfo, route
 
 _WORLD = "0"
 
@@ -84,11 +84,12 @@ class Traffic:
     def conflict(self) -> int | None:
         """The first number under which two ranks made calls that differ."""
         seen: set[tuple[int, str]] = set()
+        previous = None
         for side in self.sides if self.exact else ():
-            kinds, calls = side.trace.kinds, side.trace.calls
-            own = [calls[position] for position in side.lane.positions]
-            names = {n: ops.signature(Call(*kinds[n][:3])) if kinds[n].op else "" for n in set(own)}
-            seen.update(zip(side.lane.seqs, map(names.__getitem__, own), strict=True))
+            lane, calls, signatures = own = side.lane, side.trace.calls, side.trace.signatures
+            if own != previous:  # most ranks did just what their neighbour did
+                seen.update(zip(lane.seqs, [signatures[calls[position]] for position in lane.positions], strict=True))
+            previous = own
         return min((seq for seq, n in Counter(seq for seq, name in seen if name).items() if n > 1), default=None)
 
 

@@ -98,7 +98,7 @@ def _choose(by_rank: dict[int, list[tuple[Path, Trace]]], found: Found) -> None:
     sizes = Counter(len(trace.members["0"]) for _, trace in everything if "0" in trace.members)
     size = max(sizes, key=lambda size: (sizes[size], size), default=MOST_RANKS)
     for rank, own in sorted(by_rank.items()):
-        for file, trace in sorted(own, key=lambda pair: (-max(pair[1].times, default=0), -_frames(pair[1]), pair[0])):
+        for file, trace in sorted(own, key=lambda pair: (-sum(pair[1].times[-1:]), -_frames(pair[1]), pair[0])):
             if on_devices and {route.backend for route in trace.lanes} == {"gloo"}:
                 found.passed_over[file] = "it is gloo's, beside dumps of another backend; analyze those apart"
             elif trace.times and max(trace.written_at, trace.time(-1)) < began:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import faulthandler
 import gc
-import io
 import json
 import multiprocessing
 import os
@@ -31,6 +30,7 @@ LARGEST = 128 * 2**20
 PICKLE = pickle.PROTO
 
 _MOST_WORKERS = 8
+_BUFFER = 2**16
 _SECONDS, _SECONDS_PER_BYTE = 2.0, 0.5 / 2**20
 _MEMORY, _MEMORY_PER_BYTE = 256 * 2**20, 24
 _EXCESSIVE = "it is nested too deeply, or takes more time or memory than a dump of its size"
@@ -67,6 +67,7 @@ def _in_children(files: Sequence[Path], workers: int) -> dict[Path, Trace | str]
 
 def _prepare() -> None:
     gc.disable()  # it would walk each dump again and again as it grows
+    gc.freeze()
     faulthandler.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
@@ -80,8 +81,8 @@ def _load(file: Path) -> Trace | str:
         room = psutil.Process().memory_info().vms + _MEMORY + _MEMORY_PER_BYTE * status.st_size
         resource.setrlimit(resource.RLIMIT_AS, (room if limits[0] < 0 else min(room, limits[0]), limits[1]))
         signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * status.st_size)
-        data = file.read_bytes()
-        trace = digest(_DataOnly(io.BytesIO(data)).load() if data.startswith(PICKLE) else json.loads(data))
+        with file.open("rb", buffering=_BUFFER) as stream:
+            trace = digest(_DataOnly(stream).load() if stream.peek(1).startswith(PICKLE) else json.load(stream))
         trace.written_at = status.st_mtime
         return trace
     except OSError as error:
@@ -90,8 +91,11 @@ def _load(file: Path) -> Trace | str:
         return _EXCESSIVE
     except (EOFError, pickle.UnpicklingError, json.JSONDecodeError) as error:
         return f"it is half-written or damaged ({shorten(str(error), 100)})"
+    except KeyError as error:
+        return f"its entries have no {error}"
     except Exception as error:  # a damaged pickle can raise nearly anything
         return f"it is not a Flight Recorder dump ({shorten(str(error), 100)})"
     finally:
+        gc.collect()
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, limits)

@@ -27,6 +27,8 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         return None
     if unbalanced := _unbalanced(snapshot):
         return unbalanced
+    if snapshot.has_conflict:
+        return None
     overdue = replace(snapshot, stall_after=waits.MOMENT, timed_out=True)
     firsts = [state.history.unfinished[0] for state in snapshot.ranks.values() if state.history.unfinished]
     for rule in (_not_arrived, _no_dump, _cycle, _transport, _unpaired) if firsts else ():

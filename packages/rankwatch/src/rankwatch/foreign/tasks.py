@@ -26,6 +26,8 @@ _LONG_AFTER = 3600.0
 class DumpSnapshot(Snapshot):
     """Its `stall_after` is infinite, as dumps have no clock. `foreign.rule` judges the waits."""
 
+    has_conflict: bool = False
+    """Two ranks' calls differ, which is proof, and makes the waits of no interest."""
     doubtful: frozenset[int] = frozenset()
     """The ranks whose unfinished call is retired, and may have succeeded."""
     received: Mapping[tuple[int, int], int] = field(default_factory=dict)
@@ -60,9 +62,10 @@ def snapshot(
     return DumpSnapshot(
         size,
         ranks,
-        now=max(max(trace.times, default=0) for trace in traces.values()) / 1e9 + _LONG_AFTER,
+        now=max(sum(trace.times[-1:]) for trace in traces.values()) / 1e9 + _LONG_AFTER,
         stall_after=math.inf,
         sources=MatchingSources(frame for own in stacks.values() for frame in own),
+        has_conflict=any(traffic.conflict is not None for traffic in channels),
         doubtful=frozenset(wait.side.rank for wait in waits if wait.is_retired),
         received=received,
     )

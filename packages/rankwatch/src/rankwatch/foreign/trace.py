@@ -7,12 +7,14 @@ import math
 import re
 from array import array
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cached_property
+from operator import itemgetter, sub
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from rankwatch.task import ANY
+from rankwatch import ops
+from rankwatch.task import ANY, Call
 from rankwatch.text import shorten
 
 MOST_RANKS = 2**17
@@ -71,23 +73,27 @@ class _Frame(msgspec.Struct):
     name: str = ""
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Call(msgspec.Struct):
+    """The fields of an entry that repeat from step to step. They are checked once, not for each entry."""
+
     process_group: tuple[str, str]
     profiling_name: str
-    collective_seq_id: _Number
-    record_id: int = -1
-    pg_id: _Number = 0
-    time_created_ns: _Number = 0
-    timeout_ms: _Number = 600_000
-    input_sizes: _Sizes = ()
-    input_dtypes: tuple[str, ...] = ()
-    output_sizes: _Sizes = ()
-    output_dtypes: tuple[str, ...] = ()
-    state: str = "scheduled"
-    retired: bool = False
-    p2p_seq_id: int = 0
-    thread_id: str | int = ""
-    frames: Any = None  # checked once for each stack, not for each entry
+    pg_id: _Number
+    timeout_ms: _Number
+    input_sizes: _Sizes
+    input_dtypes: tuple[str, ...]
+    output_sizes: _Sizes
+    output_dtypes: tuple[str, ...]
+
+
+_row = itemgetter(*_Call.__struct_fields__, "frames")
+_Entry = dict[str, Any]
+_OPTIONAL: _Entry = {
+    **dict.fromkeys(("frames", "input_sizes", "input_dtypes", "output_sizes", "output_dtypes"), ()),
+    **dict.fromkeys(("pg_id", "p2p_seq_id", "time_created_ns", "thread_id", "state", "retired"), 0),
+    "record_id": -1,
+    "timeout_ms": 600_000,
+}
 
 
 class _Config(msgspec.Struct):
@@ -101,7 +107,7 @@ class _Status(msgspec.Struct):
 
 class _Dump(msgspec.Struct):
     version: str
-    entries: list[_Entry] | None = None  # JSON leaves an empty list out
+    entries: list[Any] | None = None  # JSON leaves an empty list out
     pg_config: dict[str, _Config] | None = None
     pg_status: dict[int, _Status] = {}
 
@@ -152,7 +158,7 @@ class Trace:
     """It holds every call since the process began."""
     times: array[int]
     marks: bytearray
-    lasts: set[int]
+    lasts: set[int] = field(default_factory=set)
     """The positions of the calls after which their thread made no other, or none for a whole timeout."""
     calls: array[int] = field(default_factory=lambda: array("i"))
     """For each position, an index into `kinds`."""
@@ -165,6 +171,11 @@ class Trace:
     """Groups on which a batch of messages took a collective's number, as in older releases."""
     written_at: float = 0.0
 
+    @cached_property
+    def signatures(self) -> list[str]:
+        """For each kind, what must agree between ranks. Empty where that is not known."""
+        return [ops.signature(Call(kind.op, kind.dtype, kind.elements)) if kind.op else "" for kind in self.kinds]
+
     def kind(self, position: int) -> Kind:
         return self.kinds[self.calls[position]]
 
@@ -172,97 +183,112 @@ class Trace:
         return self.times[position] / 1e9
 
 
+@dataclass(slots=True)
+class _Step:
+    """A row that has been seen before, and the one that followed it last time."""
+
+    row: tuple[Any, ...]
+    number: int
+    route: Route
+    lane: Lane
+    closes: bool
+    successor: _Step | None = None
+
+
 def digest(loaded: object) -> Trace:
-    """Raises ValueError where `loaded` is not a dump."""
+    """Raises where `loaded` is not a dump."""
     dump = msgspec.convert(loaded, _Dump, strict=False)  # JSON has the numbers of pg_status as strings
     if dump.entries is None and dump.pg_config is None:
         raise ValueError("it has no `entries`")
     entries = dump.entries or []
-    lasts = set({entry.thread_id: position for position, entry in enumerate(entries)}.values())
-    lasts.update(
-        position
-        for position, (entry, after) in enumerate(pairwise(entries))
-        if after.time_created_ns - entry.time_created_ns >= entry.timeout_ms * 1_000_000
-    )
-    completed, retired, still_open = Mark
+    try:
+        return _digest(dump, entries)
+    except KeyError:
+        return _digest(dump, [_OPTIONAL | entry for entry in entries])
+
+
+def _digest(dump: _Dump, entries: list[_Entry]) -> Trace:
+    completed, retired, still_open = map(int, Mark)
+    marks = [completed if e["state"] == "completed" else retired if e["retired"] else still_open for e in entries]
     trace = Trace(
         members={_text(name): ranks for name, config in (dump.pg_config or {}).items() if (ranks := _ranks(config))},
         enqueued={pg_id: status.last_enqueued_collective for pg_id, status in dump.pg_status.items()},
-        whole=entries[-1].record_id == len(entries) - 1 if entries else not dump.pg_status,
-        times=array("q", [entry.time_created_ns for entry in entries]),
-        marks=bytearray(
-            [completed if e.state == "completed" else retired if e.retired else still_open for e in entries]
-        ),
-        lasts=lasts,
+        whole=entries[-1]["record_id"] == len(entries) - 1 if entries else not dump.pg_status,
+        times=array("q", [entry["time_created_ns"] for entry in entries]),
+        marks=bytearray(marks),
     )
     _sort_into_lanes(entries, trace)
+    if retired in trace.marks:
+        trace.lasts.update({entry["thread_id"]: position for position, entry in enumerate(entries)}.values())
+        pauses = enumerate(map(sub, trace.times[1:], trace.times))
+        trace.lasts.update(at for at, pause in pauses if pause >= entries[at]["timeout_ms"] * 1_000_000)
     return trace
 
 
 def _sort_into_lanes(entries: list[_Entry], trace: Trace) -> None:
-    """The one loop that runs for every entry of every rank, so all that can be is looked up."""
-    known: dict[object, tuple[Route, Kind, bool, list[object], list[int]]] = {}
+    """This runs for every entry of every rank. Jobs loop, so one comparison with a guess mostly settles an entry."""
+    known: dict[bytes, list[_Step]] = {}
+    step, calls = None, trace.calls
     for position, entry in enumerate(entries):
-        key = (entry.process_group, entry.profiling_name, entry.input_sizes, entry.input_dtypes, entry.output_sizes)
-        if (found := known.get(key)) is None:
-            found = known[key] = (*_describe(entry), [], [])
-            trace.descriptions[found[0].group] = _text(entry.process_group[1])
-        route, kind, closes, stacks, numbers = found
-        try:  # a pickle's stacks share their frames, which makes comparing them cheaper than hashing
-            trace.calls.append(numbers[stacks.index(entry.frames)])
-        except ValueError:
-            stacks[:] = (entry.frames, *stacks[:_RECENT_STACKS])
-            numbers[:] = (len(trace.kinds), *numbers[:_RECENT_STACKS])
-            trace.calls.append(len(trace.kinds))
-            trace.kinds.append(kind._replace(frames=_frames(entry.frames)))
-        if closes and _close_batch(entries, position, trace, route):
+        row, previous = _row(entry), step
+        step = previous.successor if previous else None
+        if step is None or step.row != row:
+            alike = known.setdefault(msgspec.msgpack.encode(row[:-1]), [])
+            step = next((seen for seen in alike if seen.row[-1] == row[-1]), None)
+            if step is None:
+                step = _new_step(entry, trace)
+                alike[:] = (step, *alike[:_RECENT_STACKS])
+            if previous:
+                previous.successor = step
+        calls.append(step.number)
+        if step.closes and _close_batch(entries, position, trace, step):
             continue
-        lane = trace.lanes.get(route)
-        if lane is None or lane.pg_id != entry.pg_id:  # names start again with a second init_process_group
-            lane = trace.lanes[route] = Lane(entry.pg_id, entry.timeout_ms / 1000)
-        seq = len(lane.seqs) + 1 if route.op else entry.collective_seq_id
-        if not lane.seqs or seq > lane.seqs[-1]:
-            lane.seqs.append(seq)
-            lane.positions.append(position)
-        elif seq == lane.seqs[-1]:  # coalesced calls share a number, and only the last entry learns their state
-            lane.positions[-1] = position
-            if not kind.op:
-                trace.calls[position] = trace.calls[position - 1]
+        seqs, positions = step.lane.seqs, step.lane.positions
+        seq = len(seqs) + 1 if step.route.op else entry["collective_seq_id"]
+        if not seqs or seq > seqs[-1]:
+            seqs.append(seq)
+            positions.append(position)
+        elif seq == seqs[-1]:  # coalesced calls share a number, and only the last entry learns their state
+            positions[-1] = position
+            if step.closes:
+                calls[position] = calls[position - 1]
+    trace.lanes = {route: lane for route, lane in trace.lanes.items() if lane.seqs}
 
 
-def _close_batch(entries: list[_Entry], position: int, trace: Trace, route: Route) -> bool:
+def _close_batch(entries: list[_Entry], position: int, trace: Trace, step: _Step) -> bool:
     """Give the messages before a closing entry its state. False if it closes collectives."""
-    closer, first = entries[position], position
-    while first and trace.kind(first - 1).op in ("send", "recv"):
-        member = entries[first - 1]
-        if (member.pg_id, member.p2p_seq_id) != (closer.pg_id, closer.p2p_seq_id):
-            break
+    closer, first, batch = entries[position], position, itemgetter("pg_id", "p2p_seq_id")
+    while first and trace.kind(first - 1).op in ("send", "recv") and batch(entries[first - 1]) == batch(closer):
         first -= 1
         trace.marks[first], trace.batches[first] = trace.marks[position], position
-    lane = trace.lanes.get(route)
-    counted = lane.seqs[-1] if lane else 0 if trace.whole else closer.collective_seq_id
-    if first < position and closer.collective_seq_id > counted:
-        trace.miscounted.add(route.group)
+    seq = closer["collective_seq_id"]
+    if first < position and seq > (step.lane.seqs[-1] if step.lane.seqs else 0 if trace.whole else seq):
+        trace.miscounted.add(step.route.group)
     return first < position
 
 
-def _describe(entry: _Entry) -> tuple[Route, Kind, bool]:
-    match = _NAME.match(entry.profiling_name)
+def _new_step(entry: _Entry, trace: Trace) -> _Step:
+    call = msgspec.convert(entry, _Call)
+    match = _NAME.match(call.profiling_name)
     if not match:
-        raise ValueError(f"a call is named {shorten(entry.profiling_name, 40)!r}, not BACKEND:OP")
+        raise ValueError(f"a call is named {shorten(call.profiling_name, 40)!r}, not BACKEND:OP")
     backend, name, peer = match.groups()
     op, sized = _OPS.get(name, ("", False))
-    sent, received = (sum(map(math.prod, sizes)) for sizes in (entry.input_sizes, entry.output_sizes))
+    sent, received = (sum(map(math.prod, sizes)) for sizes in (call.input_sizes, call.output_sizes))
     if not 0 <= min(sent, received) <= max(sent, received) < 2**63:
         raise ValueError("a tensor's size is impossible")
-    dtypes = entry.input_dtypes
-    if (op == "recv" and not entry.input_sizes) or (op, backend) == ("scatter", "gloo"):
-        sent, dtypes, sized = received, entry.output_dtypes, True
+    dtypes = call.input_dtypes
+    if (op == "recv" and not call.input_sizes) or (op, backend) == ("scatter", "gloo"):
+        sent, dtypes, sized = received, call.output_dtypes, True
     dtype = _DTYPES.get(dtypes[0], _text(dtypes[0]).lower()) if sized and dtypes else ""
-    route = Route(_text(entry.process_group[0]), backend)
-    if op in ("send", "recv"):
-        route = route._replace(op=op, peer=int(peer or ANY))
-    return route, Kind(op, dtype, sent if sized else 0, received, ()), name == "coalesced"
+    trace.kinds.append(Kind(op, dtype, sent if sized else 0, received, _frames(entry["frames"])))
+    group, description = map(_text, call.process_group)
+    trace.descriptions[group] = description
+    route = Route(group, backend, op, int(peer or ANY)) if op in ("send", "recv") else Route(group, backend)
+    lane = trace.lanes.get(route)
+    if lane is None or lane.pg_id != call.pg_id:  # names start again with a second init_process_group
+        lane = trace.lanes[route] = Lane(call.pg_id, call.timeout_ms / 1000)
+    return _Step(_row(entry), len(trace.kinds) - 1, route, lane, name == "coalesced")
 
 
 def _frames(frames: object) -> Frames:
