@@ -55,10 +55,12 @@ def load_all(files: Sequence[Path]) -> dict[Path, Trace | str]:
 
 def _in_children(files: Sequence[Path], workers: int) -> dict[Path, Trace | str]:
     pool = ProcessPoolExecutor(min(workers, len(files)), multiprocessing.get_context("fork"), _prepare)
-    found = {}
+    found, shared = {}, dict[tuple[int, ...], tuple[int, ...]]()
     try:
         with suppress(BrokenProcessPool):
             for file, result in zip(files, pool.map(_load, files), strict=True):
+                if isinstance(result, Trace):  # or memory would grow with the square of the ranks
+                    result.members = {name: shared.setdefault(ranks, ranks) for name, ranks in result.members.items()}
                 found[file] = result
     finally:
         pool.shutdown(cancel_futures=True)

@@ -6,8 +6,9 @@ import enum
 import math
 import re
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import itemgetter, sub
 from typing import Annotated, Any, NamedTuple
 
@@ -65,12 +66,6 @@ _DTYPES = {
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Sizes = tuple[tuple[int, ...], ...]
 Frames = tuple[tuple[str, int, str], ...]
-
-
-class _Frame(msgspec.Struct):
-    filename: str
-    line: Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
-    name: str = ""
 
 
 class _Call(msgspec.Struct):
@@ -291,10 +286,16 @@ def _new_step(entry: _Entry, trace: Trace) -> _Step:
     return _Step(_row(entry), len(trace.kinds) - 1, route, lane, name == "coalesced")
 
 
-def _frames(frames: object) -> Frames:
+def _frames(frames: Sequence[dict[str, Any]]) -> Frames:
     """Outermost first, and Python's only."""
-    python = [frame for frame in msgspec.convert(frames or [], list[_Frame]) if not _NATIVE.search(frame.filename)]
-    return tuple((_text(frame.filename), frame.line, _text(frame.name)) for frame in python[:_DEEPEST_STACK][::-1])
+    python = filter(None, map(_frame, map(itemgetter("filename", "line", "name"), frames)))
+    return tuple(python)[:_DEEPEST_STACK][::-1]
+
+
+@lru_cache(maxsize=4096)
+def _frame(fields: object) -> tuple[str, int, str] | None:
+    file, line, function = msgspec.convert(fields, tuple[str, int, str])
+    return None if _NATIVE.search(file) or not 0 < line < 2**31 else (_text(file), line, _text(function))
 
 
 def _ranks(config: _Config) -> tuple[int, ...]:
@@ -305,4 +306,4 @@ def _ranks(config: _Config) -> tuple[int, ...]:
 
 
 def _text(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else shorten(text, _LONGEST_TEXT)
+    return shorten(text, _LONGEST_TEXT)

@@ -1,0 +1,87 @@
+"""Flight Recorder dumps, made up entry by entry in the forms that PyTorch's NCCL and gloo backends write."""
+
+import json
+import os
+import pickle
+
+START = 1_700_000_000
+DAY = 86_400
+STATES = {"done": ("completed", True), "open": ("scheduled", False), "retired": ("scheduled", True)}
+
+
+class Recorder:
+    def __init__(self, rank, size, backend, groups):
+        self.rank, self.backend, self.entries = rank, backend, []
+        self.groups = {name: ranks for name, ranks in {"0": list(range(size)), **groups}.items() if rank in ranks}
+        self.collectives, self.messages = dict.fromkeys(self.groups, 0), dict.fromkeys(self.groups, 0)
+        self.file, self.function, self.size = "/jobs/train.py", "main", size
+
+    def call(self, name="all_reduce", size=8, state="done", *, group="0", **rest):
+        self.collectives[group] += 1
+        return self.add(name, size, state, group=group, **rest)
+
+    def message(self, op, peer, state="done", *, size=8, group="0", counted=True):
+        self.messages[group] += counted
+        here, there = (self.groups[group].index(rank) for rank in (self.rank, peer))
+        return self.add(f"{op} {here}{'->' if op == 'send' else '<-'}{there}", size, state, group=group, line=30)
+
+    def batch(self, messages, state="done"):
+        self.messages["0"] += 1
+        for op, peer in messages:
+            self.message(op, peer, "open", counted=False)
+        return self.add("coalesced", None, state)
+
+    def add(self, name, size, state, *, group="0", line=10, dtype="Float", out=None, inner="distributed_c10d.py"):
+        state, retired = STATES["retired" if (self.backend, state) == ("gloo", "done") else state]
+        inputs, outputs = ([] if n is None else [[n]] for n in (size, size if out is None else out))
+        frames = [(f"/venv/site-packages/torch/{inner}", 99, "call"), (self.file, line, self.function)]
+        self.entries.append(
+            {
+                "frames": [dict(zip(("filename", "line", "name"), frame, strict=True)) for frame in frames],
+                "record_id": len(self.entries),
+                "pg_id": list(self.groups).index(group),
+                "process_group": (group, "default_pg" if group == "0" else "undefined"),
+                "thread_id": "1",
+                "collective_seq_id": self.collectives[group],
+                "p2p_seq_id": self.messages[group],
+                "profiling_name": f"{self.backend}:{name}",
+                "time_created_ns": START * 10**9 + len(self.entries) * 10**7,
+                "input_sizes": inputs,
+                "input_dtypes": [dtype] * len(inputs),
+                "output_sizes": outputs,
+                "output_dtypes": [dtype] * len(outputs),
+                "state": state,
+                "retired": retired,
+                "timeout_ms": 600_000,
+                "is_p2p": "-" in name,
+            }
+        )
+        return self
+
+    def dump(self, keep=2000):
+        config = {name: {"name": name, "desc": "", "ranks": str(ranks)} for name, ranks in self.groups.items()}
+        if self.backend == "gloo":
+            config = {"": {"name": "", "desc": "", "ranks": str(self.groups["0"] if len(self.groups) == 1 else [])}}
+        status = {str(n): {"last_enqueued_collective": count} for n, count in enumerate(self.collectives.values())}
+        return {"version": "2.10", "pg_config": config, "pg_status": status, "entries": self.entries[-keep:]}
+
+
+def job(size, backend="nccl", groups=None, steps=3):
+    """Ranks that have made some all_reduces together."""
+    ranks = [Recorder(rank, size, backend, groups or {}) for rank in range(size)]
+    for rank in ranks * steps:
+        rank.call()
+    return ranks
+
+
+def write(folder, ranks, *, name="trace_{}", keep=2000, after=DAY):
+    """`after` is the seconds from the job's start to the files' times. By default they were copied the next day."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for rank in ranks:
+        file, dump = folder / name.format(rank.rank), rank.dump(keep)
+        if file.suffix == ".json":
+            dump["entries"] = [{key: value for key, value in e.items() if key != "frames"} for e in dump["entries"]]
+            dump["pg_status"] = {n: {k: str(v) for k, v in one.items()} for n, one in dump["pg_status"].items()}
+        file.write_bytes(json.dumps(dump).encode() if file.suffix == ".json" else pickle.dumps(dump, protocol=2))
+        os.utime(file, (START + after, START + after))
+    return folder
