@@ -1,6 +1,7 @@
 """Dumps the Flight Recorder twice, in both forms: after healthy calls, and after a call that rank 1 never makes."""
 
 import contextlib
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -26,8 +27,9 @@ for _ in range(5):
 dump("healthy")
 if rank != 1:
     options = dist.AllreduceOptions()
-    options.timeout = timedelta(seconds=2.5)
+    options.timeout = timedelta(seconds=1)
     with contextlib.suppress(RuntimeError):
         dist.group.WORLD.allreduce([torch.ones(8)], options).wait()  # !
+    time.sleep(0.1)  # gloo retires a call a moment after it has returned
 dump("hung")
 dist.barrier(afterwards)  # keeps rank 1 alive while the others wait

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import faulthandler
 import gc
+import io
 import json
 import multiprocessing
 import os
@@ -83,7 +84,7 @@ def _load(file: Path) -> Trace | str:
         room = psutil.Process().memory_info().vms + _MEMORY + _MEMORY_PER_BYTE * status.st_size
         resource.setrlimit(resource.RLIMIT_AS, (room if limits[0] < 0 else min(room, limits[0]), limits[1]))
         signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * status.st_size)
-        with file.open("rb", buffering=_BUFFER) as stream:
+        with io.BufferedReader(io.FileIO(file), _BUFFER) as stream:
             trace = digest(_DataOnly(stream).load() if stream.peek(1).startswith(PICKLE) else json.load(stream))
         trace.written_at = status.st_mtime
         return trace

@@ -121,6 +121,7 @@ class Kind(NamedTuple):
     dtype: str
     elements: int
     received: int
+    timeout: float
     frames: Frames
 
 
@@ -138,7 +139,6 @@ class Lane:
     """The calls on one route, oldest first: their sequence numbers, and their positions in the trace."""
 
     pg_id: int
-    timeout: float
     seqs: array[int] = field(default_factory=lambda: array("q"))
     positions: array[int] = field(default_factory=lambda: array("i"))
 
@@ -276,13 +276,15 @@ def _new_step(entry: _Entry, trace: Trace) -> _Step:
     if (op == "recv" and not call.input_sizes) or (op, backend) == ("scatter", "gloo"):
         sent, dtypes, sized = received, call.output_dtypes, True
     dtype = _DTYPES.get(dtypes[0], _text(dtypes[0]).lower()) if sized and dtypes else ""
-    trace.kinds.append(Kind(op, dtype, sent if sized else 0, received, _frames(entry["frames"])))
+    trace.kinds.append(
+        Kind(op, dtype, sent if sized else 0, received, call.timeout_ms / 1000, _frames(entry["frames"]))
+    )
     group, description = map(_text, call.process_group)
     trace.descriptions[group] = description
     route = Route(group, backend, op, int(peer or ANY)) if op in ("send", "recv") else Route(group, backend)
     lane = trace.lanes.get(route)
     if lane is None or lane.pg_id != call.pg_id:  # names start again with a second init_process_group
-        lane = trace.lanes[route] = Lane(call.pg_id, call.timeout_ms / 1000)
+        lane = trace.lanes[route] = Lane(call.pg_id)
     return _Step(_row(entry), len(trace.kinds) - 1, route, lane, name == "coalesced")
 
 

@@ -32,6 +32,10 @@ class Wait:
         return self.side.seq(self.index)
 
     @property
+    def timeout(self) -> float:
+        return self.side.trace.kind(self.position).timeout
+
+    @property
     def is_retired(self) -> bool:
         """Whether it may as well have succeeded."""
         return self.side.mark(self.index) == Mark.RETIRED and Mark.COMPLETED not in self.side.trace.marks
@@ -43,7 +47,7 @@ class Wait:
 
     @property
     def has_timed_out(self) -> bool:
-        trace, timeout = self.side.trace, self.side.lane.timeout
+        trace, timeout = self.side.trace, self.timeout
         failed = self.side.mark(self.index) == Mark.RETIRED and not self.is_retired
         outlasted = not self.is_retired and trace.time(-1) - trace.time(self.position) >= timeout
         return failed or outlasted or 0.98 * timeout <= self.age <= 1.25 * timeout
@@ -53,7 +57,7 @@ class Wait:
         """Whether the file was written too soon after the call for a hang, by the job's own pace."""
         times = self.side.trace.times[max(self.position - _RECENT, 0) : self.position + 1]
         pause = max((later - earlier for earlier, later in pairwise(times)), default=0) / 1e9
-        return -_CLOCK_GRAIN < self.age < min(max(_SHORTEST_HANG, 2 * pause), 0.98 * self.side.lane.timeout)
+        return -_CLOCK_GRAIN < self.age < min(max(_SHORTEST_HANG, 2 * pause), 0.98 * self.timeout)
 
 
 def find(channels: Sequence[Traffic], unreadable: set[int]) -> tuple[list[Wait], str]:
