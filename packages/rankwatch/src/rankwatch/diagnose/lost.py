@@ -29,7 +29,8 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     failed = [history.failed[0] for history in histories if history.failed and not history.has_recovered]
     if not gone or any(task.changed_at < since - _LAST_WORD for task in failed):
         return None  # a job that had failed before takes its watchers with it
-    tasks = _needing([*failed, *waits.overdue(snapshot)], gone)
+    hung = [task for task in waits.overdue(snapshot) if (task.awaited_at or since) > since - snapshot.stall_after]
+    tasks = _needing([*failed, *hung], gone)
     if not tasks:
         return None
     hosts = sorted({node.host for node in lost})

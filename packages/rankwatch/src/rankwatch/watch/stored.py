@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.diagnose.cycles import STEADY
+from rankwatch.diagnose.judge import judge
+from rankwatch.hookspecs import Dump
 from rankwatch.journal import spool
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
@@ -20,15 +22,22 @@ from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
 
 
 def analyze(path: Path, plugins: Plugins) -> Verdict:
-    """`path` is a run folder, one of its attempts, a file in either, or a spool."""
+    return examine(path, plugins).verdict
+
+
+def examine(path: Path, plugins: Plugins) -> Finding:
+    """`path` is a run folder, one of its attempts, a file in either, a spool, or another tool's dumps."""
     if not path.exists():
         raise UnreadableError(f"{path} does not exist")
     if path.is_file():
         earlier = path.parent / ATTEMPTS / path.stem.rpartition("-")[2]
-        if path.name in (RUN, EVIDENCE, folder.VERDICT, "report.txt") or earlier.is_dir():
+        if (
+            path.name in (RUN, EVIDENCE, folder.VERDICT, "report.txt", "report.html", testimony.FILE)
+            or earlier.is_dir()
+        ):
             path = earlier if earlier.is_dir() else path.parent
         else:
-            raise UnreadableError(f"{path} is not part of a run folder; pass the --dir of `rankwatch run`")
+            return _from_dump(path, plugins, "is not part of a run folder; pass the --dir of `rankwatch run`")
     if (path / EVIDENCE).exists():
         return _from_evidence(path, plugins)
     if (path / RUN).exists():
@@ -44,7 +53,20 @@ def analyze(path: Path, plugins: Plugins) -> Verdict:
         raise UnreadableError(f"{path / EVIDENCE} is missing; evidence is kept for faults and for the last attempt")
     if any(path.glob(f"*{spool.NOTES}")):
         return _from_spool(path, plugins, IMPATIENCE)
-    raise UnreadableError(f"{path} holds no rank: it has no {RUN} and no journal")
+    return _from_dump(path, plugins, f"holds no rank: it has no {RUN}, no journal and no dump")
+
+
+def _from_dump(path: Path, plugins: Plugins, otherwise: str) -> Finding:
+    dumps: list[Dump] = plugins.call("rankwatch_read_dump", expect=Dump, path=path)
+    dump = max(dumps, key=lambda dump: len(dump.snapshot.ranks), default=None)
+    if dump is None:
+        raise UnreadableError(f"{path} {otherwise}")
+    if not dump.snapshot.ranks:
+        raise UnreadableError("; ".join([f"{path} holds no rank", *dump.notes]))
+    verdict = judge(dump.snapshot, plugins)
+    processes = tuple(process for process in verdict.processes if process.pid)
+    finding = Finding(replace(verdict, processes=processes), Evidence(dump.snapshot.size, (), 0, 0), {}, dump.snapshot)
+    return replace(finding, verdict=replace(finding.verdict, notes=(*dump.notes, *verdict.notes), final=True))
 
 
 def finding_of(path: Path, plugins: Plugins) -> Finding:
@@ -61,10 +83,10 @@ def finding_of(path: Path, plugins: Plugins) -> Finding:
     return testimony.Reading().weigh(said, stored, stored.sources, plugins)
 
 
-def _from_evidence(path: Path, plugins: Plugins) -> Verdict:
+def _from_evidence(path: Path, plugins: Plugins) -> Finding:
     stored = folder.load(path / EVIDENCE, Evidence, evidence.FORMAT)
     if stored.nodes:
-        return finding_of(path, plugins).stamped(stored.attempt, stored.notes, final=stored.final).verdict
+        return finding_of(path, plugins).stamped(stored.attempt, stored.notes, final=stored.final)
     readers = {member.journal: JournalReader(path, Path(member.journal).name) for member in stored.members}
     for reader in readers.values():
         reader.read()
@@ -76,10 +98,10 @@ def _from_evidence(path: Path, plugins: Plugins) -> Verdict:
         raise UnreadableError("; ".join([f"{path} holds no rank", *stored.notes, *losses]))
     finding = evidence.weigh(replace(stored, members=members), readers, stored.sources, plugins)
     verdict = finding.stamped(stored.attempt, stored.notes, final=stored.final).verdict
-    return replace(verdict, notes=tuple(dict.fromkeys((*verdict.notes, *losses))))
+    return replace(finding, verdict=replace(verdict, notes=tuple(dict.fromkeys((*verdict.notes, *losses)))))
 
 
-def _from_spool(path: Path, plugins: Plugins, stall_after: float) -> Verdict:
+def _from_spool(path: Path, plugins: Plugins, stall_after: float) -> Finding:
     roster = Roster(path, owned=False)
     watchdog = Watchdog(roster, plugins, stall_after)
     try:
@@ -92,4 +114,4 @@ def _from_spool(path: Path, plugins: Plugins, stall_after: float) -> Verdict:
     case = watchdog.current()
     if case is None or case.attempt.finding is None:
         raise UnreadableError("; ".join([f"{path} holds no rank of this machine", *roster.warnings()]))
-    return case.attempt.finding.stamped("", tuple(roster.warnings()), final=False).verdict
+    return case.attempt.finding.stamped("", tuple(roster.warnings()), final=False)

@@ -1,0 +1,311 @@
+"""One rank's dump, cut down to columns. All knowledge of the Flight Recorder's format is here."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from operator import itemgetter, sub
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from rankwatch import ops
+from rankwatch.task import ANY, Call
+from rankwatch.text import shorten
+
+MOST_RANKS = 2**17
+_DEEPEST_STACK = 128
+_RECENT_STACKS = 64
+_LONGEST_TEXT = 500
+
+# The ops whose input has one size on every rank.
+_EVEN = {
+    "all_reduce": ("all_reduce", "allreduce_coalesced", "sparse_all_reduce"),
+    "reduce": ("reduce",),
+    "broadcast": ("broadcast",),
+    "all_gather": (
+        *("all_gather", "_all_gather_base", "all_gather_single"),
+        *("all_gather_coalesced", "all_gather_into_tensor_coalesced"),
+    ),
+    "reduce_scatter": (
+        *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_tensor_coalesced"),
+    ),
+    "gather": ("gather",),
+    "all_to_all": ("all_to_all", "all_to_all_single", "all_to_all_v_single"),  # its sizes are compared as totals
+    "send": ("send",),
+    "recv": ("recv",),
+}
+# NCCL runs an uneven all_gather or reduce_scatter as one part for each rank, and a closing entry. It records a
+# scatter's input as the output.
+_UNSIZED = {
+    "all_gather": ("_broadcast_oop", "ALLGATHER_coalesced", "all_gather_v"),
+    "reduce_scatter": ("_reduce_oop", "REDUCE_SCATTER_coalesced", "reduce_scatter_v"),
+    "scatter": ("scatter",),
+    "barrier": ("barrier", "all_reduce_barrier"),
+}
+_OPS = {name: (op, table is _EVEN) for table in (_EVEN, _UNSIZED) for op, names in table.items() for name in names}
+_NAME = re.compile(r"(\w{1,20}):(\w+)(?: \d+(?:->|<-)(\d{1,9}))?")
+_NATIVE = re.compile(r"\.(c|cc|cpp|cu|h|hpp|so[.\d]*)$|^\?*$")
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "ComplexFloat": "complex64",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+}
+
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Sizes = tuple[tuple[int, ...], ...]
+Frames = tuple[tuple[str, int, str], ...]
+
+
+class _Call(msgspec.Struct):
+    """The fields of an entry that repeat from step to step. They are checked once, not for each entry."""
+
+    process_group: tuple[str, str]
+    profiling_name: str
+    pg_id: _Number
+    timeout_ms: _Number
+    input_sizes: _Sizes
+    input_dtypes: tuple[str, ...]
+    output_sizes: _Sizes
+    output_dtypes: tuple[str, ...]
+
+
+_row = itemgetter(*_Call.__struct_fields__, "frames")
+_Entry = dict[str, Any]
+_OPTIONAL: _Entry = {
+    **dict.fromkeys(("frames", "input_sizes", "input_dtypes", "output_sizes", "output_dtypes"), ()),
+    **dict.fromkeys(("pg_id", "p2p_seq_id", "time_created_ns", "thread_id", "state", "retired"), 0),
+    "record_id": -1,
+    "timeout_ms": 600_000,
+}
+
+
+class _Config(msgspec.Struct):
+    ranks: str | list[int] = "[]"
+    desc: str = ""
+
+
+class _Status(msgspec.Struct):
+    last_enqueued_collective: Annotated[int, msgspec.Meta(le=2**63 - 1)] = -1
+
+
+class _Dump(msgspec.Struct):
+    version: str
+    entries: list[Any] | None = None  # JSON leaves an empty list out
+    pg_config: dict[str, _Config] | None = None
+    pg_status: dict[int, _Status] = {}
+
+
+class Mark(enum.IntEnum):
+    COMPLETED = 0
+    RETIRED = 1
+    """The backend is done with it. gloo says no more, whether it succeeded or timed out."""
+    OPEN = 2
+
+
+class Kind(NamedTuple):
+    """What many entries share. `op` is empty for a call that rankwatch does not know."""
+
+    op: str
+    dtype: str
+    elements: int
+    received: int
+    timeout: float
+    frames: Frames
+
+
+class Route(NamedTuple):
+    """A group's collectives, or this rank's sends to, or receives from, one member, by its place in the group."""
+
+    group: str
+    backend: str
+    op: str = ""
+    peer: int = ANY
+
+
+@dataclass
+class Lane:
+    """The calls on one route, oldest first: their sequence numbers, and their positions in the trace."""
+
+    pg_id: int
+    seqs: array[int] = field(default_factory=lambda: array("q"))
+    positions: array[int] = field(default_factory=lambda: array("i"))
+
+
+@dataclass
+class Trace:
+    members: dict[str, tuple[int, ...]]
+    """By the group's name, as far as the dump gives them."""
+    enqueued: dict[int, int]
+    """Calls so far, by `pg_id`. It outlasts the entries."""
+    whole: bool
+    """It holds every call since the process began."""
+    times: array[int]
+    marks: bytearray
+    lasts: set[int] = field(default_factory=set)
+    """The positions of the calls after which their thread made no other, or none for a whole timeout."""
+    calls: array[int] = field(default_factory=lambda: array("i"))
+    """For each position, an index into `kinds`."""
+    kinds: list[Kind] = field(default_factory=list)
+    lanes: dict[Route, Lane] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    batches: dict[int, int] = field(default_factory=dict)
+    """For a batched message, the position of the entry that closed its batch."""
+    miscounted: set[str] = field(default_factory=set)
+    """Groups on which a batch of messages took a collective's number, as in older releases."""
+    written_at: float = 0.0
+
+    @cached_property
+    def signatures(self) -> list[str]:
+        """For each kind, what must agree between ranks. Empty where that is not known."""
+        return [ops.signature(Call(kind.op, kind.dtype, kind.elements)) if kind.op else "" for kind in self.kinds]
+
+    def kind(self, position: int) -> Kind:
+        return self.kinds[self.calls[position]]
+
+    def time(self, position: int) -> float:
+        return self.times[position] / 1e9
+
+
+@dataclass(slots=True)
+class _Step:
+    """A row that has been seen before, and the one that followed it last time."""
+
+    row: tuple[Any, ...]
+    number: int
+    route: Route
+    lane: Lane
+    closes: bool
+    successor: _Step | None = None
+
+
+def digest(loaded: object) -> Trace:
+    """Raises where `loaded` is not a dump."""
+    dump = msgspec.convert(loaded, _Dump, strict=False)  # JSON has the numbers of pg_status as strings
+    if dump.entries is None and dump.pg_config is None:
+        raise ValueError("it has no `entries`")
+    entries = dump.entries or []
+    try:
+        return _digest(dump, entries)
+    except KeyError:
+        return _digest(dump, [_OPTIONAL | entry for entry in entries])
+
+
+def _digest(dump: _Dump, entries: list[_Entry]) -> Trace:
+    completed, retired, still_open = map(int, Mark)
+    marks = [completed if e["state"] == "completed" else retired if e["retired"] else still_open for e in entries]
+    trace = Trace(
+        members={_text(name): ranks for name, config in (dump.pg_config or {}).items() if (ranks := _ranks(config))},
+        enqueued={pg_id: status.last_enqueued_collective for pg_id, status in dump.pg_status.items()},
+        whole=entries[-1]["record_id"] == len(entries) - 1 if entries else not dump.pg_status,
+        times=array("q", [entry["time_created_ns"] for entry in entries]),
+        marks=bytearray(marks),
+    )
+    _sort_into_lanes(entries, trace)
+    if retired in trace.marks:
+        trace.lasts.update({entry["thread_id"]: position for position, entry in enumerate(entries)}.values())
+        pauses = enumerate(map(sub, trace.times[1:], trace.times))
+        trace.lasts.update(at for at, pause in pauses if pause >= entries[at]["timeout_ms"] * 1_000_000)
+    return trace
+
+
+def _sort_into_lanes(entries: list[_Entry], trace: Trace) -> None:
+    """This runs for every entry of every rank. Jobs loop, so one comparison with a guess mostly settles an entry."""
+    known: dict[bytes, list[_Step]] = {}
+    step, calls = None, trace.calls
+    for position, entry in enumerate(entries):
+        row, previous = _row(entry), step
+        step = previous.successor if previous else None
+        if step is None or step.row != row:
+            alike = known.setdefault(msgspec.msgpack.encode(row[:-1]), [])
+            step = next((seen for seen in alike if seen.row[-1] == row[-1]), None)
+            if step is None:
+                step = _new_step(entry, trace)
+                alike[:] = (step, *alike[:_RECENT_STACKS])
+            if previous:
+                previous.successor = step
+        calls.append(step.number)
+        if step.closes and _close_batch(entries, position, trace, step):
+            continue
+        seqs, positions = step.lane.seqs, step.lane.positions
+        seq = len(seqs) + 1 if step.route.op else entry["collective_seq_id"]
+        if not seqs or seq > seqs[-1]:
+            seqs.append(seq)
+            positions.append(position)
+        elif seq == seqs[-1]:  # coalesced calls share a number, and only the last entry learns their state
+            positions[-1] = position
+            if step.closes:
+                calls[position] = calls[position - 1]
+    trace.lanes = {route: lane for route, lane in trace.lanes.items() if lane.seqs}
+
+
+def _close_batch(entries: list[_Entry], position: int, trace: Trace, step: _Step) -> bool:
+    """Give the messages before a closing entry its state. False if it closes collectives."""
+    closer, first, batch = entries[position], position, itemgetter("pg_id", "p2p_seq_id")
+    while first and trace.kind(first - 1).op in ("send", "recv") and batch(entries[first - 1]) == batch(closer):
+        first -= 1
+        trace.marks[first], trace.batches[first] = trace.marks[position], position
+    seq = closer["collective_seq_id"]
+    if first < position and seq > (step.lane.seqs[-1] if step.lane.seqs else 0 if trace.whole else seq):
+        trace.miscounted.add(step.route.group)
+    return first < position
+
+
+def _new_step(entry: _Entry, trace: Trace) -> _Step:
+    call = msgspec.convert(entry, _Call)
+    match = _NAME.match(call.profiling_name)
+    if not match:
+        raise ValueError(f"a call is named {shorten(call.profiling_name, 40)!r}, not BACKEND:OP")
+    backend, name, peer = match.groups()
+    op, sized = _OPS.get(name, ("", False))
+    sent, received = (sum(map(math.prod, sizes)) for sizes in (call.input_sizes, call.output_sizes))
+    if not 0 <= min(sent, received) <= max(sent, received) < 2**63:
+        raise ValueError("a tensor's size is impossible")
+    dtypes = call.input_dtypes
+    if (op == "recv" and not call.input_sizes) or (op, backend) == ("scatter", "gloo"):
+        sent, dtypes, sized = received, call.output_dtypes, True
+    dtype = _DTYPES.get(dtypes[0], _text(dtypes[0]).lower()) if sized and dtypes else ""
+    trace.kinds.append(
+        Kind(op, dtype, sent if sized else 0, received, call.timeout_ms / 1000, _frames(entry["frames"]))
+    )
+    group, description = map(_text, call.process_group)
+    trace.descriptions[group] = description
+    route = Route(group, backend, op, int(peer or ANY)) if op in ("send", "recv") else Route(group, backend)
+    lane = trace.lanes.get(route)
+    if lane is None or lane.pg_id != call.pg_id:  # names start again with a second init_process_group
+        lane = trace.lanes[route] = Lane(call.pg_id)
+    return _Step(_row(entry), len(trace.kinds) - 1, route, lane, name == "coalesced")
+
+
+def _frames(frames: Sequence[dict[str, Any]]) -> Frames:
+    """Outermost first, and Python's only."""
+    python = filter(None, map(_frame, map(itemgetter("filename", "line", "name"), frames)))
+    return tuple(python)[:_DEEPEST_STACK][::-1]
+
+
+@lru_cache(maxsize=4096)
+def _frame(fields: object) -> tuple[str, int, str] | None:
+    file, line, function = msgspec.convert(fields, tuple[str, int, str])
+    return None if _NATIVE.search(file) or not 0 < line < 2**31 else (_text(file), line, _text(function))
+
+
+def _ranks(config: _Config) -> tuple[int, ...]:
+    ranks = msgspec.json.decode(config.ranks, type=list[int]) if isinstance(config.ranks, str) else config.ranks
+    if ranks and not 0 <= min(ranks) <= max(ranks) < MOST_RANKS:
+        raise ValueError(f"a group has a rank outside 0 to {MOST_RANKS - 1:,}")
+    return tuple(ranks)
+
+
+def _text(text: str) -> str:
+    return shorten(text, _LONGEST_TEXT)
