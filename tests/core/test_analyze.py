@@ -44,6 +44,13 @@ def test_stored_run_gives_the_verdict_it_was_stored_with(tmp_path, sample):
     assert done.returncode == (0 if then["cause"] == "none" else 3)
 
 
+def test_report_page_is_written_on_request_and_names_its_run_folder(run):
+    assert rankwatch("analyze", run, "--html", run / "report.html").returncode == 3
+    assert "rank 1 skipped a collective" in (run / "report.html").read_text()
+    assert rankwatch("analyze", run / "report.html").returncode == 3
+    assert "No such file" in rankwatch("analyze", run, "--html", run / "absent" / "page").stderr
+
+
 def test_stored_labels_are_shown_again(tmp_path):
     run = unpack(next(sample for sample in SAMPLES if sample.name == "format-2-mismatch.tar.xz"), tmp_path)
     rows = json.loads(rankwatch("analyze", run, "--json").stdout)["calls"]

@@ -79,6 +79,32 @@ def test_calls_that_differ_between_nodes_are_found_though_no_rank_waits(nodes):
     assert nodes.line.endswith("# !")
 
 
+def test_node_that_alone_is_told_to_end_is_named(nodes):
+    start(nodes, "print('ready', flush=True)\nwhile True:\n    toy.collective('barrier'); time.sleep(0.02)", *KILL)
+    until(lambda: nodes.board.watchers == 2 and all("ready" in run.out for run in nodes.runs), "start")
+    for process in nodes.runs[1].processes():
+        process.terminate()
+    assert nodes.wait() == [3, 143]
+    nodes.assert_verdict("died", [2, 3])
+    assert "killed by SIGTERM" in nodes.verdict["summary"]
+
+
+def test_exception_that_a_framework_catches_is_seen_inside_the_with_block_of_attach(nodes):
+    body = """
+    import rankwatch
+    try:
+        with rankwatch.attach():
+            1 / (toy.rank - 2)  # !
+            toy.collective("barrier")
+    except ZeroDivisionError:
+        time.sleep(600)
+    """
+    start(nodes, body, *KILL)
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("died", [2])
+    assert nodes.line.endswith("# !")
+
+
 def test_judge_that_is_killed_alone_blames_no_one_and_another_takes_over(nodes):
     start(nodes, PAUSE + toys.HEALTHY + HANGS, "--stall-after", 1, *KILL, layout=("0", "1 2", "3"))
     until(lambda: nodes.board.watchers == 3 and all("ready" in run.out for run in nodes.runs), "start")

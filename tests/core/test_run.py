@@ -17,7 +17,7 @@ def test_verdict_is_short_complete_and_printed_last(tmp_path):
     (process,) = run.verdict["processes"]
     assert f"({process['host']}, pid {process['pid']})" in last
     assert "if (toy.rank, step) == (1, 2):" in last and "ranks 0, 2  all_reduce" in last
-    assert last.endswith(f"Details: {run.folder}\n") and len(last.splitlines()) <= 16
+    assert last.endswith(f"Details: {run.folder}/report.html\n") and len(last.splitlines()) <= 16
     assert run.status == 3 and not list((tmp_path / "tmp").iterdir())
 
 

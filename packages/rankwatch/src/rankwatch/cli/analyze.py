@@ -30,7 +30,12 @@ def analyze(plugins: Plugins, path: Path, as_json: bool, html: Path | None) -> i
     Exits 0 for no fault, 3 for a fault, and 2 if PATH cannot be read or holds no rank.
     """
     try:
-        verdict = stored.analyze(path, plugins)
+        finding = stored.examine(path, plugins)
+        verdict = finding.verdict
+        if html:
+            from rankwatch.report.html import page
+
+            html.write_text(page.render(verdict, finding.snapshot), "utf-8", "backslashreplace")
     except (UnreadableError, OSError) as error:
         console.error(str(error))
         return _UNREADABLE_STATUS

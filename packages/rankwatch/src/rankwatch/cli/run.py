@@ -85,7 +85,7 @@ def run(
 
 def say(verdict: Verdict, folder: Path, *, is_relayed: bool) -> None:
     """Watchers may share a terminal, so only the judge prints more than the first line."""
-    text = terminal.render(verdict, str(folder))
+    text = terminal.render(verdict, str(folder / "report.html"))
     console.say(text.partition("\n")[0] + "\n" if is_relayed else "\n" * verdict.is_fault + text)
 
 
