@@ -49,6 +49,11 @@ class Witness:
             return self.part.left_at + self.node.offset
         return self.now if self.has_stopped else math.inf
 
+    def has_met(self, other: Witness) -> bool:
+        """Both were seen in their worlds at once."""
+        joined_at = max(one.part.joined_at + one.node.offset for one in (self, other))
+        return min(self.now, self.over_at, other.now, other.over_at) > joined_at + _SLACK
+
     def update(self, node: Node, part: Part) -> None:
         self.node, self.part = node, part
         if (parcel := node.parcels.get(part.number)) is not self.parcel and parcel:
@@ -66,6 +71,7 @@ class SharedWorld:
     has_communicated: bool = False
     over_at: float = -math.inf
     began_at: float = math.inf
+    ordinal: int | None = None
     _ranks: set[int] = field(default_factory=set)
 
     @property
@@ -87,6 +93,7 @@ class SharedWorld:
         self.witnesses[new.node.name] = new
         self.first = self.first if self.first[0] else new.key
         self.rendezvous = self.rendezvous or new.part.rendezvous
+        self.ordinal = new.part.ordinal if self.ordinal is None and new.part.rendezvous else self.ordinal
         self.has_communicated |= new.part.has_communicated
         self.began_at, self.over_at = min(self.began_at, new.began_at), max(self.over_at, new.over_at)
         self._ranks.update(brief.rank for brief in new.part.ranks)
@@ -101,9 +108,10 @@ class SharedWorlds:
     def __init__(self) -> None:
         self.all: list[SharedWorld] = []
         self._witnesses: dict[Key, Witness] = {}
+        self._doubtful: list[Witness] = []
 
     def sort(self, nodes: Iterable[Node]) -> None:
-        new, by_name = [], {node.name: node for node in nodes}
+        new, by_name = self._doubtful, {node.name: node for node in nodes}
         for witness in self._witnesses.values():
             witness.node = by_name.get(witness.node.name, witness.node)
         for node in by_name.values():
@@ -115,11 +123,22 @@ class SharedWorlds:
         for world in self.all:
             world.refresh([one for one in world.witnesses.values() if _belongs(one)])
         self.all = [world for world in self.all if world.witnesses]
-        for witness in sorted(new, key=lambda one: (one.part.number, one.began_at)):
-            if (home := next((world for world in reversed(self.all) if world.admits(witness)), None)) is None:
-                self.all.append(home := SharedWorld(witness.part.size, witness.part.program))
-            home.add(witness)
+        new = sorted(filter(_belongs, new), key=lambda one: (one.part.number, one.began_at))
+        self._doubtful = [witness for witness in new if not self._place(witness)]
         self.all.sort(key=lambda world: world.began_at)
+
+    def _place(self, new: Witness) -> bool:
+        """False while it is too soon to say. Processes count their worlds alike, unless one has been replaced."""
+        part = new.part
+        fitting = [world for world in reversed(self.all) if world.admits(new)]
+        alike = (world for world in fitting if not part.rendezvous or world.ordinal in (None, part.ordinal))
+        met = (world for world in fitting if any(map(new.has_met, world.witnesses.values())))
+        if (home := next(alike, None) or next(met, None)) is None:
+            if any(world.over_at == new.over_at == math.inf for world in fitting):
+                return False
+            self.all.append(home := SharedWorld(part.size, part.program))
+        home.add(new)
+        return True
 
 
 def _belongs(witness: Witness) -> bool:

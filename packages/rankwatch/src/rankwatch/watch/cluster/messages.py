@@ -58,6 +58,9 @@ class Part(Struct, frozen=True, omit_defaults=True):
     is_troubled: bool = False
     is_falling: bool = False
     restarts_left: bool = False
+    joined_at: float = 0.0
+    ordinal: int = 0
+    """How many worlds of this rendezvous and size its processes were in before."""
 
     @property
     def is_whole(self) -> bool:

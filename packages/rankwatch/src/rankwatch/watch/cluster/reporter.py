@@ -105,6 +105,8 @@ class Reporter:
             is_troubled,
             attempt.is_falling,
             any(seat.process.info.restarts_left for seat in seats),
+            case.world.began_at,
+            _ordinal(case.world),
         )
 
     def _pack(
@@ -140,6 +142,12 @@ class Reporter:
             any(len(state.tasks) < len(seen.ranks[state.rank].tasks) for state in detail.states),
         )
         entry.next_parcel = time.monotonic() + (time.thread_time() - before) / _DUTY
+
+
+def _ordinal(world: worlds.World) -> int:
+    seat = next(iter(world.seats.values()))
+    earlier = (join for number, join in seat.process.reader.notes.joins.items() if number < (seat.world or 0))
+    return sum((join.rendezvous, join.size, join.failed) == (world.rendezvous, world.size, False) for join in earlier)
 
 
 def _is_same(before: Mapping[int, RankState], now: Mapping[int, RankState]) -> bool:

@@ -1,0 +1,39 @@
+"""Watchers' dealings with each other over time, in one process."""
+
+import pytest
+
+from rankwatch.watch.cluster.attempts import SharedWorlds
+from rankwatch.watch.cluster.collector import Node
+from rankwatch.watch.cluster.messages import Brief, Part, Summary
+
+
+def part(number, rank, now=10.0, *, rendezvous="port", size=2, began_at=0.0, **fields):
+    briefs = (Brief(rank, "", "", "", None, 0.0, 0.0, None),)
+    return Part(number, rendezvous, size, "job.py", began_at, now, briefs, **fields)
+
+
+def node(name, *parts, **fields):
+    return Node(name, Summary(name, parts=parts, **fields), 0.0, 0.0)
+
+
+def pairs(worlds):
+    return [sorted(f"{name}{one.part.number}" for name, one in world.witnesses.items()) for world in worlds.all]
+
+
+def test_worlds_of_the_same_processes_are_not_crossed_when_one_node_reports_later():
+    worlds = SharedWorlds()
+    a, b = (
+        node(name, part(1, rank, left_at=9.0), part(2, rank, joined_at=9.0, ordinal=1))
+        for rank, name in enumerate("ab")
+    )
+    worlds.sort([a])
+    worlds.sort([a, b])
+    assert pairs(worlds) == [["a1", "b1"], ["a2", "b2"]]
+
+
+@pytest.mark.parametrize(("left_at", "expected"), [(None, [["a1", "b1"]]), (10.0, [["a1"], ["b1"]])])
+def test_processes_that_count_their_worlds_differently_share_one_if_they_are_in_it_together(left_at, expected):
+    worlds = SharedWorlds()
+    for now, left in ((10.0, None), (12.0, left_at)):
+        worlds.sort([node("a", part(1, 0, now, ordinal=3, left_at=left)), node("b", part(1, 1, now, joined_at=9.9))])
+    assert pairs(worlds) == expected
