@@ -37,3 +37,11 @@ def test_processes_that_count_their_worlds_differently_share_one_if_they_are_in_
     for now, left in ((10.0, None), (12.0, left_at)):
         worlds.sort([node("a", part(1, 0, now, ordinal=3, left_at=left)), node("b", part(1, 1, now, joined_at=9.9))])
     assert pairs(worlds) == expected
+
+
+def test_world_is_known_by_a_part_that_the_next_judge_will_see():
+    worlds, late = SharedWorlds(), node("b", part(1, 1, rendezvous=""))
+    worlds.sort([node("a", part(1, 0, rendezvous="")), late])
+    worlds.sort([node("a", part(2, 0)), late])
+    worlds.sort([node("a", part(2, 0)), node("b", part(2, 1))])
+    assert [world.first for world in worlds.all] == [("a", 2)]

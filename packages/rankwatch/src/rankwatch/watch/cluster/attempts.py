@@ -102,6 +102,8 @@ class SharedWorld:
         self.witnesses, self._ranks, self.over_at = {}, set(), -math.inf
         for witness in kept:
             self.add(witness)
+        if all(one.key != self.first for one in self.witnesses.values()):  # the next judge must be able to find it
+            self.first = next((one.key for one in self.witnesses.values()), ("", 0))
 
 
 class SharedWorlds:
