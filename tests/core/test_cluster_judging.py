@@ -45,3 +45,13 @@ def test_world_is_known_by_a_part_that_the_next_judge_will_see():
     worlds.sort([node("a", part(2, 0)), late])
     worlds.sort([node("a", part(2, 0)), node("b", part(2, 1))])
     assert [world.first for world in worlds.all] == [("a", 2)]
+
+
+@pytest.mark.parametrize("rendezvous", ["", "port"])
+def test_node_that_is_started_again_while_the_others_wait_to_meet_it_makes_a_new_attempt_with_them(rendezvous):
+    worlds = SharedWorlds()
+    crashed = node("b", part(1, 1, 3.0, rendezvous=rendezvous, left_at=3.0, is_falling=True), has_ended=True)
+    for now, has_met in ((10.0, False), (12.0, True)):
+        again = part(1, 1, now, began_at=8.0, joined_at=9.9, has_communicated=has_met)
+        worlds.sort([node("a", part(1, 0, now, has_communicated=has_met)), crashed, node("c", again)])
+    assert pairs(worlds) == [["b1"], ["a1", "c1"]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankwatch.watch.cluster.collector import Node
@@ -72,6 +72,8 @@ class SharedWorld:
     over_at: float = -math.inf
     began_at: float = math.inf
     ordinal: int | None = None
+    not_before: float = -math.inf
+    """For its place among the worlds, where some of its processes were in an earlier one's start too."""
     _ranks: set[int] = field(default_factory=set)
 
     @property
@@ -88,6 +90,14 @@ class SharedWorld:
             together = new.began_at < self.over_at + _SLACK and self.began_at < new.over_at + _SLACK
             return part.rendezvous == self.rendezvous and together
         return part.program == self.program and not (self.has_communicated or part.has_communicated)
+
+    def false_starts(self, new: Witness) -> list[Witness]:
+        """Those that held the ranks of `new` and ended before they had met the others, who may still be waiting."""
+        if (new.part.rendezvous, new.part.size) != (self.rendezvous, self.size) or not self.rendezvous:
+            return []
+        ranks = {brief.rank for brief in new.part.ranks}
+        held = [one for one in self.witnesses.values() if any(brief.rank in ranks for brief in one.part.ranks)]
+        return held if all(one.over_at < math.inf and not one.part.has_communicated for one in held) else []
 
     def add(self, new: Witness) -> None:
         self.witnesses[new.node.name] = new
@@ -127,7 +137,7 @@ class SharedWorlds:
         self.all = [world for world in self.all if world.witnesses]
         new = sorted(filter(_belongs, new), key=lambda one: (one.part.number, one.began_at))
         self._doubtful = [witness for witness in new if not self._place(witness)]
-        self.all.sort(key=lambda world: world.began_at)
+        self.all.sort(key=lambda world: max(world.began_at, world.not_before))
 
     def _place(self, new: Witness) -> bool:
         """False while it is too soon to say. Processes count their worlds alike, unless one has been replaced."""
@@ -135,12 +145,24 @@ class SharedWorlds:
         fitting = [world for world in reversed(self.all) if world.admits(new)]
         alike = (world for world in fitting if not part.rendezvous or world.ordinal in (None, part.ordinal))
         met = (world for world in fitting if any(map(new.has_met, world.witnesses.values())))
-        if (home := next(alike, None) or next(met, None)) is None:
-            if any(world.over_at == new.over_at == math.inf for world in fitting):
-                return False
-            self.all.append(home := SharedWorld(part.size, part.program))
-        home.add(new)
+        if home := next(alike, None) or next(met, None):
+            home.add(new)
+            return True
+        restarted = {world: held for world in self.all if (held := world.false_starts(new))}
+        for world, held in restarted.items():
+            others = [one for one in world.witnesses.values() if one not in held and one.node.name != new.node.name]
+            if part.has_communicated and any(map(new.has_met, others)):
+                world.refresh([one for one in world.witnesses.values() if one not in others])
+                self._open([new, *others], not_before=max(world.began_at, world.not_before))
+                return True
+        if any(world.over_at == new.over_at == math.inf for world in (*fitting, *restarted)):
+            return False
+        self._open([new])
         return True
+
+    def _open(self, witnesses: Sequence[Witness], not_before: float = -math.inf) -> None:
+        self.all.append(SharedWorld(witnesses[0].part.size, witnesses[0].part.program, not_before=not_before))
+        self.all[-1].refresh(witnesses)
 
 
 def _belongs(witness: Witness) -> bool:
