@@ -1,10 +1,21 @@
 """Watchers' dealings with each other over time, in one process."""
 
-import pytest
+import json
+from dataclasses import replace
 
+import pytest
+from cluster_files import write_run
+from cluster_simulation import simulate
+from msgspec.structs import replace as amend
+from simulation import RULES
+
+from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster.attempts import SharedWorlds
-from rankwatch.watch.cluster.collector import Node
-from rankwatch.watch.cluster.messages import Brief, Part, Summary
+from rankwatch.watch.cluster.collector import Collector, Node
+from rankwatch.watch.cluster.judge import Judge
+from rankwatch.watch.cluster.messages import Brief, Part, Ruling, Summary
+from rankwatch.watch.cluster.shared_folder import SharedFolder
+from rankwatch.watch.folder import Run
 
 
 def part(number, rank, now=10.0, *, rendezvous="port", size=2, began_at=0.0, **fields):
@@ -55,3 +66,48 @@ def test_node_that_is_started_again_while_the_others_wait_to_meet_it_makes_a_new
         again = part(1, 1, now, began_at=8.0, joined_at=9.9, has_communicated=has_met)
         worlds.sort([node("a", part(1, 0, now, has_communicated=has_met)), crashed, node("c", again)])
     assert pairs(worlds) == [["b1"], ["a1", "c1"]]
+
+
+class Court:
+    """A judge that has found a skipped call in a simulated job."""
+
+    def __init__(self, folder):
+        write_run(folder, snapshot := simulate("skip_dp", 48))
+        self.folder, self.now = folder, snapshot.now
+        self.nodes = Collector(SharedFolder(folder / "exchange"), 1).collect(self.now)
+        self.archive = Archive(folder, Run(), RULES, pytest.fail)
+        self.archive.begin(is_new_run=True)
+        self.judge = Judge(Ruling(), self.archive, RULES, 60.0, lambda _: None)
+        assert self.consider(0, last=True).verdict.cause == "skipped"
+
+    def consider(self, seconds, **options):
+        self.now += seconds
+        self.judge.consider(self.nodes, self.now, 10.0, **options)
+        self.archive.drain()
+        return self.judge.ruling
+
+    def move_on(self, *, whole=False, **fields):
+        """Each node leaves its world and joins another, or the first alone makes a `whole` one."""
+        for place, one in enumerate(self.nodes):
+            *_, old = one.summary.parts
+            new = amend(old, number=old.number + 1, joined_at=self.now, ordinal=old.ordinal + 1, **fields)
+            new = amend(new, parcel=0, marks={}, is_troubled=False, size=len(old.ranks) if whole else old.size)
+            parts = (amend(old, left_at=self.now, gone_at=self.now), *[new] * (not whole or not place))
+            self.nodes[place] = replace(one, summary=amend(one.summary, parts=parts, kill_after=1.0))
+
+
+def test_job_that_recovers_on_one_node_is_neither_ended_nor_described_by_the_attempt_before(tmp_path):
+    court = Court(tmp_path)
+    court.move_on(whole=True, began_at=court.now)
+    (tmp_path / "verdict.json").write_text("that node's")
+    ruling = court.consider(100, last=True)
+    assert ruling.is_superseded and not ruling.should_end
+    assert (tmp_path / "verdict.json").read_text() == "that node's"
+
+
+@pytest.mark.parametrize(("is_restart", "cause"), [(False, "skipped"), (True, "unknown")])
+def test_fault_stands_while_the_same_processes_go_on_in_another_world(tmp_path, is_restart, cause):
+    court = Court(tmp_path)
+    court.move_on(began_at=court.now * is_restart)
+    court.consider(1, last=True)
+    assert json.loads((tmp_path / "verdict.json").read_text())["cause"] == cause

@@ -105,9 +105,13 @@ class Watcher:
                 if not case.closed:
                     self._publish(case, final=True)
                 earlier += [f"attempt {self._archive.name_of(case)}: {verdict.summary}"] if verdict.is_fault else []
+        ruling = self._courier.ruling
+        if shared and shared.is_fault and ruling.is_superseded:
+            earlier += [f"attempt {name}: {shared.summary}" for *_, name in ruling.names[-1:]]
         finding = current.attempt.finding if current else None
         stamped = self._stamp(finding or self.watchdog.nothing_seen(), tuple(earlier[-3:]), final=True)
-        is_others = self._courier.has_company and (current is None or current.is_partial)
+        stands = shared is not None and shared.is_fault and not (ruling.is_superseded or stamped.verdict.is_fault)
+        is_others = self._courier.has_company and (current is None or current.is_partial or stands)
         self._archive.put(current, stamped, on_top=True, if_absent=is_others and shared is not None)
         self.is_relaying = is_others and shared is not None and not self._courier.is_judge
         return shared if is_others and shared else stamped.verdict
@@ -140,9 +144,11 @@ class Watcher:
         self._report()
         is_in_touch = self._courier.is_in_touch
         own = [case for case in self.watchdog.cases if not (case.is_partial and is_in_touch)]
+        ruling = self._courier.ruling if is_in_touch else Ruling()
+        is_outdated = self._on_top is not current and (self._on_top is not None or ruling.is_superseded)
         for case in own:
             finding, news = case.attempt.finding, case.attempt.has_news(now)
-            takes_over = case is current and self._on_top not in (None, case) and not case.attempt.is_pending
+            takes_over = case is current and is_outdated and not case.attempt.is_pending
             if finding and case.world.seats and (news or takes_over or case in closed):
                 verdict = self._publish(case, final=case.closed, on_top=case is current)
                 if news:
@@ -153,7 +159,6 @@ class Watcher:
             if finding and case.closed and case is not current and not finding.verdict.is_fault and finding.journals:
                 case.attempt.finding = replace(finding, journals={}, snapshot=replace(finding.snapshot, ranks={}))
         live = [case for case in own if case.attempt.announced and not self.watchdog.is_superseded(case)]
-        ruling = self._courier.ruling if is_in_touch else Ruling()
         self._relay(ruling)
         self.is_hung = ruling.is_hung or any(case.attempt.is_hung for case in live)
         if self._options.kill and (self._obeys(ruling) or any(self._should_end(case, now) for case in live)):

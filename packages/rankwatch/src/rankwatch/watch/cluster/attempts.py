@@ -99,6 +99,12 @@ class SharedWorld:
         held = [one for one in self.witnesses.values() if any(brief.rank in ranks for brief in one.part.ranks)]
         return held if all(one.over_at < math.inf and not one.part.has_communicated for one in held) else []
 
+    def gave_way_to(self, node: Node, part: Part) -> bool:
+        """To a world on one node, as when an elastic job shrinks."""
+        own = self.witnesses.get(node.name)
+        is_later = part.joined_at + node.offset >= (own.over_at if own else self.over_at - _SLACK)
+        return part.is_whole and bool(part.rendezvous) and is_later
+
     def add(self, new: Witness) -> None:
         self.witnesses[new.node.name] = new
         self.first = self.first if self.first[0] else new.key

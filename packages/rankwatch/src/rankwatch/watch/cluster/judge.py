@@ -45,6 +45,7 @@ class Judge:
         self._worlds = SharedWorlds()
         self._hearings: dict[SharedWorld, Hearing] = {}
         self._on_top: Hearing | None = None
+        self._is_superseded = False
         self._notes: tuple[str, ...] = ()
 
     @collector_paused()
@@ -65,9 +66,12 @@ class Judge:
                 has_looked[hearing] = hearing.hear(now, patience, last=last or closes)
                 hearing.is_closed = closes
         if not hearings:
+            if self._hearings:  # one watcher has turned out to see all of it
+                self.ruling, self.verdict = Ruling(), None
             return
-        faults = (one for one in hearings if one.attempt.verdict.is_fault and not _is_superseded(one, hearings))
+        faults = (one for one in hearings if one.attempt.verdict.is_fault and not _is_superseded(one, hearings, nodes))
         current = next(faults, hearings[-1])
+        self._is_superseded = _is_superseded(current, hearings, nodes)
         for hearing, is_routine in has_looked.items():
             if hearing is not current:
                 self._publish(hearing, now, is_due=hearing.is_closed or last, final=hearing.is_closed or is_over)
@@ -115,7 +119,7 @@ class Judge:
         news = attempt.has_news(now)
         if attempt.finding and (news or is_due):
             finding = attempt.finding.stamped("", (*notes, *self._notes), final=final)
-            self._archive.put(hearing, finding, on_top=on_top)
+            self._archive.put(hearing, finding, on_top=on_top and not self._is_superseded)
             attempt.announced = finding.verdict
             if on_top:
                 self._on_top, self.verdict = hearing, finding.verdict
@@ -127,7 +131,7 @@ class Judge:
         if (finding := hearing.attempt.finding) and not finding.verdict.is_fault:
             finding = finding.stamped("", self._notes, final=False)
             is_wanted = self._on_top is not None or any(node.summary.has_ended for node in nodes)
-            self._archive.put(hearing, finding, on_top=True, with_reports=is_wanted)
+            self._archive.put(hearing, finding, on_top=not self._is_superseded, with_reports=is_wanted)
             if is_wanted:
                 self._on_top, self.verdict = hearing, finding.verdict
 
@@ -148,12 +152,13 @@ class Judge:
             _brief(self.verdict) if self.verdict and self._on_top is current else None,
             _brief(attempt.suspicion.verdict) if attempt.suspicion else None,
             min(now, current.world.over_at, current.ended_at or math.inf),
-            attempt.is_hung,
-            current.ended_at is not None,
+            attempt.is_hung and not self._is_superseded,
+            current.ended_at is not None and not self._is_superseded,
             any(one.wants_parcels for one in hearings if not one.is_closed),
             max(one.round for one in hearings),
             current.inquiry,
             tuple((*one.world.first, names[one]) for one in hearings[-8:] if one in names),
+            self._is_superseded,
         )
 
 
@@ -163,8 +168,17 @@ def _is_a_job(world: SharedWorld) -> bool:
     return bool(world.rendezvous) or any(failed)
 
 
-def _is_superseded(hearing: Hearing, hearings: Sequence[Hearing]) -> bool:
-    return hearing is not hearings[-1] and hearing.world.over_at < math.inf
+def _is_superseded(hearing: Hearing, hearings: Sequence[Hearing], nodes: Sequence[Node]) -> bool:
+    """Wrong numbers live on in processes that join a new world without having noticed a thing."""
+    world = hearing.world
+    if world.over_at == math.inf:
+        return False
+    starts = [later.world.began_at for later in hearings[hearings.index(hearing) + 1 :]]
+    starts += (
+        part.began_at + node.offset for node in nodes for part in node.summary.parts if world.gave_way_to(node, part)
+    )
+    youngest = max(one.began_at for one in world.witnesses.values())
+    return any(hearing.attempt.is_falling or start > youngest for start in starts)
 
 
 def _brief(verdict: Verdict) -> Verdict:

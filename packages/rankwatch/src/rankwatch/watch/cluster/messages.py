@@ -123,6 +123,8 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
     inquiry: Inquiry | None = None
     names: tuple[tuple[str, int, str], ...] = ()
     """For the next judge: the attempts' folders, after their first parts."""
+    is_superseded: bool = False
+    """By a world that one watcher sees whole, and judges."""
 
 
 class Board(Struct, frozen=True, omit_defaults=True):
