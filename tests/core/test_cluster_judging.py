@@ -1,5 +1,6 @@
 """Watchers' dealings with each other over time, in one process."""
 
+import gc
 import json
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from cluster_simulation import simulate
 from msgspec.structs import replace as amend
 from simulation import RULES
 
+from rankwatch.snapshot import RankState
 from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster.attempts import SharedWorlds
 from rankwatch.watch.cluster.collector import Collector, Node
@@ -111,3 +113,16 @@ def test_fault_stands_while_the_same_processes_go_on_in_another_world(tmp_path, 
     court.move_on(began_at=court.now * is_restart)
     court.consider(1, last=True)
     assert json.loads((tmp_path / "verdict.json").read_text())["cause"] == cause
+
+
+def test_judge_keeps_only_the_verdicts_of_attempts_long_past(tmp_path):
+    def states():
+        gc.collect()
+        return sum(type(one) is RankState for one in gc.get_objects())
+
+    before, court = states(), Court(tmp_path)
+    for _ in range(3):
+        court.move_on(began_at=court.now)
+        court.consider(10)
+    court.consider(10, last=True)
+    assert states() == before and court.judge.verdict.notes[0].startswith("attempt 1: rank")

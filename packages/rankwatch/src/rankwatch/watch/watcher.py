@@ -107,7 +107,7 @@ class Watcher:
                 earlier += [f"attempt {self._archive.name_of(case)}: {verdict.summary}"] if verdict.is_fault else []
         ruling = self._courier.ruling
         if shared and shared.is_fault and ruling.is_superseded:
-            earlier += [f"attempt {name}: {shared.summary}" for *_, name in ruling.names[-1:]]
+            earlier += [f"attempt {name}: {shared.summary}" for *key, name in ruling.names if (*key,) == ruling.attempt]
         finding = current.attempt.finding if current else None
         stamped = self._stamp(finding or self.watchdog.nothing_seen(), tuple(earlier[-3:]), final=True)
         stands = shared is not None and shared.is_fault and not (ruling.is_superseded or stamped.verdict.is_fault)

@@ -127,14 +127,18 @@ class SharedWorlds:
         self.all: list[SharedWorld] = []
         self._witnesses: dict[Key, Witness] = {}
         self._doubtful: list[Witness] = []
+        self._forgotten: set[Key] = set()
 
     def sort(self, nodes: Iterable[Node]) -> None:
         new, by_name = self._doubtful, {node.name: node for node in nodes}
+        forgotten = set()
         for witness in self._witnesses.values():
             witness.node = by_name.get(witness.node.name, witness.node)
         for node in by_name.values():
             for part in node.summary.parts:
-                if (key := (node.name, part.number)) not in self._witnesses and not part.is_whole:
+                if (key := (node.name, part.number)) in self._forgotten:
+                    forgotten.add(key)
+                elif key not in self._witnesses and not part.is_whole:
                     new.append(self._witnesses.setdefault(key, Witness(node, part)))
                 if key in self._witnesses:
                     self._witnesses[key].update(node, part)
@@ -144,6 +148,12 @@ class SharedWorlds:
         new = sorted(filter(_belongs, new), key=lambda one: (one.part.number, one.began_at))
         self._doubtful = [witness for witness in new if not self._place(witness)]
         self.all.sort(key=lambda world: max(world.began_at, world.not_before))
+        kept = (*self._doubtful, *(one for world in self.all for one in world.witnesses.values()))
+        self._witnesses, self._forgotten = {one.key: one for one in kept}, forgotten
+
+    def forget(self, world: SharedWorld) -> None:
+        self._forgotten.update(one.key for one in world.witnesses.values())
+        world.witnesses = {}
 
     def _place(self, new: Witness) -> bool:
         """False while it is too soon to say. Processes count their worlds alike, unless one has been replaced."""

@@ -87,6 +87,13 @@ class Hearing:
         was_round, self._round_is_open = self._round_is_open, self._round_is_open and not has_judged
         return was_round and has_judged
 
+    def release(self) -> None:
+        """Keep only the verdict: the rest is as large as the job, which may restart any number of times."""
+        self._reading, self._sources, self.attempt.suspicion = Reading(), Sources(0.0), None
+        if finding := self.attempt.finding:
+            evidence, snapshot = replace(finding.evidence, sources={}), replace(finding.snapshot, ranks={}, sources={})
+            self.attempt.finding = Finding(finding.verdict, evidence, {}, snapshot)
+
     def _is_suspect(self, members: Sequence[Witness], now: float) -> bool:
         if self._disputed is None and (found := triage.disagreement((one.part for one in members), self._examined)):
             self._disputed, self.inquiry = found[0], Inquiry(now, found[1])

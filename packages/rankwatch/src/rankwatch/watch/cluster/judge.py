@@ -77,7 +77,12 @@ class Judge:
                 self._publish(hearing, now, is_due=hearing.is_closed or last, final=hearing.is_closed or is_over)
             elif is_routine and not last and not hearing.attempt.is_pending and self._on_top in (None, hearing):
                 self._keep_evidence(hearing, nodes)
-        earlier = [one for one in hearings if one is not current and one.attempt.verdict.is_fault] if last else []
+        for hearing in hearings[:-2]:  # the last may yet turn out to be one node's, and leave the one before current
+            if hearing.is_closed and hearing is not current:
+                hearing.release()
+                self._worlds.forget(hearing.world)
+        earlier = [one for one in self._hearings.values() if last and one is not current and one.attempt.announced]
+        earlier = [one for one in earlier if one.attempt.verdict.is_fault]
         told = [f"attempt {self._archive.name_of(one)}: {one.attempt.verdict.summary}" for one in earlier[-3:]]
         takes_over = self._on_top not in (None, current) and not current.attempt.is_pending
         self._publish(current, now, is_due=last or takes_over, final=is_over, on_top=True, notes=told, aloud=not last)
@@ -157,7 +162,7 @@ class Judge:
             any(one.wants_parcels for one in hearings if not one.is_closed),
             max(one.round for one in hearings),
             current.inquiry,
-            tuple((*one.world.first, names[one]) for one in hearings[-8:] if one in names),
+            tuple((*one.world.first, names[one]) for one in [*self._hearings.values()][-8:] if one in names),
             self._is_superseded,
         )
 
