@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import textwrap
 
 import pytest
 import toys
@@ -200,3 +201,16 @@ def test_exchange_that_shows_changes_late_gives_the_same_verdict(nodes):
     start(nodes, HANGS, "--on-fault", "kill", plugins=[plugin])
     assert nodes.wait() == [3, 3]
     assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("skipped", [3])
+
+
+def test_main_world_stays_in_view_beside_many_small_ones(nodes):
+    body = """
+    import subprocess
+    for port in range(2, 7) if toy.rank == 3 else ():
+        alone = {**os.environ, "RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": str(port)}
+        subprocess.run([sys.executable, "-c", "import toy; toy.init()"], env=alone)
+    time.sleep(0.5)
+    """
+    start(nodes, textwrap.dedent(body) + HANGS, *KILL)
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("skipped", [3])

@@ -50,17 +50,17 @@ class Reporter:
     def report(self, ruling: Ruling | None, notes: tuple[str, ...], *, last: bool = False) -> Outbox:
         """`ruling` is None while no other watcher is known."""
         watchdog = self._watchdog
-        cases: dict[object, Case] = {case: case for case in watchdog.cases[-_MOST_PARTS:] if case.world.seats}
+        # A job's main world may outlast any number of small ones beside it.
+        lasting = [case for case in watchdog.cases[:-_MOST_PARTS] if case.is_partial and not case.closed][:_MOST_PARTS]
+        recent = (*lasting, *watchdog.cases[-_MOST_PARTS:])
+        cases: dict[object, Case] = {case: case for case in recent if case.world.seats}
         if (ruling or last) and (early := watchdog.unjoined(last=last)):
             info = early.world.processes[0].info
             cases[info.launch, info.program] = early
         # Ranks that died before they joined stay on record while their launcher starts others.
-        kept = {key for key, entry in self._entries.items() if entry.part and entry.part.is_falling}
-        self._entries = {
-            key: entry
-            for key, entry in self._entries.items()
-            if key in cases or (key in kept and isinstance(key, tuple))
-        }
+        fallen = (key for key, entry in self._entries.items() if entry.part and entry.part.is_falling)
+        kept = [key for key in fallen if isinstance(key, tuple)][-_MOST_PARTS:]
+        self._entries = {key: entry for key, entry in self._entries.items() if key in cases or key in kept}
         for key, case in cases.items():
             if key not in self._entries:
                 self._entries[key] = _Entry(next(self._numbers))
@@ -68,7 +68,7 @@ class Reporter:
                 self._update(self._entries[key], case, case.latest, ruling, last=last or case.closed)
             if case.closed:
                 case.latest = self._entries[key].snapshot = None
-        entries = list(self._entries.values())[-_MOST_PARTS:]
+        entries = self._entries.values()
         return Outbox(
             tuple(entry.part for entry in entries if entry.part),
             {entry.number: entry.parcel for entry in entries if entry.parcel},
