@@ -2,6 +2,8 @@
 
 import gc
 import json
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -12,9 +14,11 @@ from simulation import RULES
 
 from rankwatch.snapshot import RankState
 from rankwatch.watch.archive import Archive
+from rankwatch.watch.cluster import membership
 from rankwatch.watch.cluster.attempts import SharedWorlds
 from rankwatch.watch.cluster.collector import Collector, Node
 from rankwatch.watch.cluster.judge import Judge
+from rankwatch.watch.cluster.membership import Membership
 from rankwatch.watch.cluster.messages import Brief, Part, Ruling, Summary
 from rankwatch.watch.cluster.shared_folder import SharedFolder
 from rankwatch.watch.folder import Run
@@ -126,3 +130,33 @@ def test_judge_keeps_only_the_verdicts_of_attempts_long_past(tmp_path):
         court.consider(10)
     court.consider(10, last=True)
     assert states() == before and court.judge.verdict.notes[0].startswith("attempt 1: rank")
+
+
+@pytest.fixture
+def crashed(tmp_path):
+    """The exchange of a run whose watchers were killed, on a folder that had lagged."""
+    exchange = SharedFolder(tmp_path)
+    judge = Membership(exchange)
+    judge.join()
+    judge.patience = 10.0
+    judge.post(2, Ruling())
+    return exchange
+
+
+def test_watchers_after_a_crash_do_not_each_wait_for_the_dead_run(crashed):
+    judge, late = Membership(crashed), Membership(crashed)
+    waiting = threading.Thread(target=late.join, daemon=True)
+    waiting.start()
+    time.sleep(0.1)
+    crashed.claim("2/terms/1")
+    judge.run, judge.term = 2, 1
+    for _ in range(30):
+        judge.post(1, Ruling())
+        waiting.join(0.1)
+    assert late.run == 2
+
+
+def test_watcher_whose_job_has_ended_does_not_wait_out_a_dead_runs_patience(crashed, monkeypatch):
+    monkeypatch.setattr(membership, "LEAST_PATIENCE", 0.05)
+    began = time.monotonic()
+    assert Membership(crashed).join(lambda: True) and time.monotonic() - began < 10

@@ -135,9 +135,9 @@ class Courier:
     def _round(self, is_leaving: bool) -> bool:
         """Return whether it was the last."""
         member = self._member
-        self._stalls_at = time.monotonic() + _STALLED + 2 * member.patience * (not member.run)
+        self._stalls_at = time.monotonic() + _STALLED
         if not member.run:
-            self._archive.begin(is_new_run=member.join())
+            self._archive.begin(is_new_run=member.join(self._is_in_a_hurry))
         run, term = member.run, member.term
         self._send(is_leaving)
         member.look()
@@ -151,6 +151,11 @@ class Courier:
         board = member.board
         assert board
         return is_leaving and (board.is_closed or (self._has_lingered() and not board.is_vacant))
+
+    def _is_in_a_hurry(self) -> bool:
+        """Asked between readings of an earlier run's board, so the exchange has not stalled."""
+        self._stalls_at = time.monotonic() + _STALLED
+        return self._is_leaving
 
     def _send(self, is_leaving: bool) -> None:
         outbox, member = self.outbox, self._member

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Callable
 
 from rankwatch.exchange import Exchange
 from rankwatch.journal import spool
@@ -44,11 +45,11 @@ class Membership:
         """On the run's clock, which is the first judge's."""
         return time.monotonic() + self.offset
 
-    def join(self) -> bool:
+    def join(self, is_in_a_hurry: Callable[[], bool] = bool) -> bool:
         """Return whether it has begun a new run."""
         while True:
             latest = max(messages.latest_run(self._exchange), self._newest)
-            if latest and self._enter(latest):
+            if latest and self._enter(latest, is_in_a_hurry):
                 return False
             self._newest = latest + 1
             if self._exchange.claim(f"{self._newest}/terms/1"):
@@ -84,18 +85,20 @@ class Membership:
         self._exchange.put(f"{self.run}/board", messages.encode(board))
         self.board, self.moved_at = board, time.monotonic()
 
-    def _enter(self, run: int) -> bool:
+    def _enter(self, run: int, is_in_a_hurry: Callable[[], bool] = bool) -> bool:
         """A run is alive if its board moves. No clock can tell, as none is shared."""
         first = self._read(run)
         if first and (first.is_closed or (first.watchers == 1 and self._is_dead_here(first))):
             return False
-        deadline = time.monotonic() + 2 * (first.patience if first else LEAST_PATIENCE)
-        while time.monotonic() < deadline:
+        began, patience = time.monotonic(), first.patience if first else LEAST_PATIENCE
+        while time.monotonic() - began < 2 * (LEAST_PATIENCE if is_in_a_hurry() else patience):
             time.sleep(messages.period(first.watchers if first else 1) / 5)
             if (board := self._read(run)) and board != first:
                 self.run, self.board, self._contested = run, None, 0
                 self._take(board)
                 return True
+            if messages.latest_run(self._exchange) > run:
+                break  # a watcher that began to wait earlier has found it dead
         return False
 
     def _take(self, board: Board) -> None:
