@@ -160,3 +160,13 @@ def test_watcher_whose_job_has_ended_does_not_wait_out_a_dead_runs_patience(cras
     monkeypatch.setattr(membership, "LEAST_PATIENCE", 0.05)
     began = time.monotonic()
     assert Membership(crashed).join(lambda: True) and time.monotonic() - began < 10
+
+
+def test_patience_that_one_stall_has_stretched_wears_off(tmp_path, monkeypatch):
+    judge, began = Membership(SharedFolder(tmp_path)), time.monotonic()
+    judge.join()
+    judge.patience = 120.0
+    for seconds in range(1, 900, 2):
+        monkeypatch.setattr(time, "monotonic", lambda now=began + seconds: now)
+        judge.look()
+    assert judge.patience == membership.LEAST_PATIENCE

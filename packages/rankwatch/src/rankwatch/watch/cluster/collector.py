@@ -34,9 +34,9 @@ def stretch(patience: float, gap: float) -> float:
 
 
 class Collector:
-    def __init__(self, exchange: Exchange, run: int, patience: float = LEAST_PATIENCE) -> None:
+    def __init__(self, exchange: Exchange, run: int) -> None:
         self.nodes: dict[str, Node] = {}
-        self.patience = patience
+        self.patience = LEAST_PATIENCE
         self._exchange = exchange
         self._run = run
         self._bad: dict[str, str] = {}

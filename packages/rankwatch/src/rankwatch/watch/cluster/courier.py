@@ -175,11 +175,12 @@ class Courier:
         member = self._member
         if self._judge is None:
             self._judge = self._make_judge(member.board.ruling if member.board else Ruling())
-            self._collector = Collector(self._exchange, member.run, member.patience)
+            self._collector = Collector(self._exchange, member.run)
         judge, now = self._judge, member.now
         self._stalls_at += len(self._collector.nodes) / 100
+        self._collector.patience = member.patience
         nodes = self._collector.collect(now)
-        member.patience = self._collector.patience = max(member.patience, self._collector.patience)
+        member.patience = self._collector.patience
         self.notes = self._collector.damage
         watchers = max(len(nodes), member.board.watchers if member.board else 1)
         is_over = all(node.summary.has_ended or node.is_silent for node in nodes if node.name != self._name)

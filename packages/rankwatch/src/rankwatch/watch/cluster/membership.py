@@ -16,6 +16,8 @@ from rankwatch.watch.cluster.messages import Board, Damaged, Ruling
 
 _DRIFT = 1e-4
 """The most that two clocks part in a second."""
+_HALF_LIFE = 120.0
+"""Of patience. A folder that always lags keeps it up; one stall, or a suspended job, must not."""
 
 
 def clock() -> str:
@@ -33,7 +35,7 @@ class Membership:
         self.board: Board | None = None
         self.offset = 0.0
         self.patience = LEAST_PATIENCE
-        self.moved_at = time.monotonic()
+        self.moved_at = self._looked_at = time.monotonic()
         """When the board last changed."""
         self.clock = clock()
         self._exchange = exchange
@@ -65,6 +67,8 @@ class Membership:
     def look(self) -> None:
         """Read the board. Step down if another has taken over, and take over if the judge has gone."""
         started = time.monotonic()
+        self.patience = max(LEAST_PATIENCE, self.patience * 0.5 ** (min(started - self._looked_at, 5.0) / _HALF_LIFE))
+        self._looked_at = started
         board, held = self._read(self.run), self.board
         if board and board.term > self.term and (held is None or (board.term, board.now) > (held.term, held.now)):
             if held and board.term == held.term:
