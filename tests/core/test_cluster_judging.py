@@ -1,5 +1,6 @@
 """Watchers' dealings with each other over time, in one process."""
 
+import errno
 import gc
 import json
 import threading
@@ -170,3 +171,14 @@ def test_patience_that_one_stall_has_stretched_wears_off(tmp_path, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda now=began + seconds: now)
         judge.look()
     assert judge.patience == membership.LEAST_PATIENCE
+
+
+def test_board_that_nfs_replaces_under_its_reader_is_no_error(tmp_path, monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    judge = Membership(SharedFolder(tmp_path))
+    judge.join()
+    monkeypatch.setattr(SharedFolder, "get", stale)
+    judge.look()
+    assert judge.term == 1

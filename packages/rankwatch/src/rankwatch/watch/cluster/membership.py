@@ -12,7 +12,7 @@ from rankwatch.exchange import Exchange
 from rankwatch.journal import spool
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import LEAST_PATIENCE, stretch
-from rankwatch.watch.cluster.messages import Board, Damaged, Ruling
+from rankwatch.watch.cluster.messages import Board, Ruling
 
 _DRIFT = 1e-4
 """The most that two clocks part in a second."""
@@ -121,6 +121,4 @@ class Membership:
         return status is None or status.start_ticks != start_ticks or status.state in "ZX"
 
     def _read(self, run: int) -> Board | None:
-        with contextlib.suppress(Damaged):  # the judge writes it anew
-            return messages.read(self._exchange, f"{run}/board", Board)
-        return None
+        return messages.board(self._exchange, run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import zlib
 from typing import TypeVar
 
@@ -188,6 +189,16 @@ def decode(data: bytes, kind: type[T], largest: int = LARGEST) -> T:
 def read(exchange: Exchange, name: str, kind: type[T]) -> T | None:
     data = exchange.get(name, LARGEST + 1)
     return None if data is None else decode(data, kind)
+
+
+def board(exchange: Exchange, run: int) -> Board | None:
+    """The judge writes it anew all the time. NFS fails a reader whose file is replaced."""
+    try:
+        return read(exchange, f"{run}/board", Board)
+    except (Damaged, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ESTALE:
+            raise
+        return None
 
 
 def latest_run(exchange: Exchange) -> int:

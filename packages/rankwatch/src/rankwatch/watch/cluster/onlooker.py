@@ -13,7 +13,6 @@ from rankwatch.overview import Line, Overview
 from rankwatch.watch import folder
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import Collector, Node
-from rankwatch.watch.cluster.messages import Board, Damaged
 from rankwatch.watch.folder import UnreadableError
 
 
@@ -35,9 +34,7 @@ class Onlooker:
         if not (run := messages.latest_run(self._exchange)):
             what = "has no watcher's summaries; pass the --dir of `rankwatch run`"
             raise UnreadableError(f"{self._path} {what if self._path.exists() else 'does not exist'}")
-        board = None
-        with contextlib.suppress(Damaged):
-            board = messages.read(self._exchange, f"{run}/board", Board)
+        board = messages.board(self._exchange, run)
         if run != self._run:
             self._run, self._collector, self._offset = run, Collector(self._exchange, run), float("-inf")
         self._offset = max(self._offset, (board.now if board else 0.0) - time.monotonic())
