@@ -200,7 +200,7 @@ def test_exchange_that_shows_changes_late_gives_the_same_verdict(nodes):
     plugin = toys.install_plugin(nodes.scratch / "plugin", "rankwatch.tools", source)
     start(nodes, HANGS, "--on-fault", "kill", plugins=[plugin])
     assert nodes.wait() == [3, 3]
-    assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("skipped", [3])
+    nodes.assert_verdict("skipped", [3])
 
 
 def test_main_world_stays_in_view_beside_many_small_ones(nodes):

@@ -183,7 +183,7 @@ class Courier:
         member.patience = self._collector.patience
         self.notes = self._collector.damage
         watchers = max(len(nodes), member.board.watchers if member.board else 1)
-        is_over = all(node.summary.has_ended or node.is_silent for node in nodes if node.name != self._name)
+        is_over = all(node.summary.has_ended or node.is_silent for node in nodes)
         has_all_parcels = all(
             part.parcel == getattr(node.parcels.get(part.number), "serial", 0)
             for node in nodes
