@@ -214,3 +214,12 @@ def test_main_world_stays_in_view_beside_many_small_ones(nodes):
     start(nodes, textwrap.dedent(body) + HANGS, *KILL)
     assert nodes.wait() == [3, 3]
     nodes.assert_verdict("skipped", [3])
+
+
+def test_what_a_watcher_said_before_the_other_node_had_started_is_withdrawn(nodes):
+    start(nodes, PAUSE, "--stall-after", 1, layout=BY_NODE[:1])
+    nodes.runs[0].wait_for("no one can be named")
+    until(lambda: nodes.verdict, "verdict")
+    start(nodes, PAUSE, layout=BY_NODE[1:])
+    nodes.runs[0].wait_for("withdrawn")
+    until(lambda: nodes.verdict["cause"] == "none", "withdrawal")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rankwatch.hookspecs import Report
 from rankwatch.plugins import Plugins
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.folder import VERDICT, Run, RunFolder
+from rankwatch.watch.folder import Run, RunFolder
 
 _STALLED = 10.0
 _LONGEST_HOOK = 60.0
@@ -96,9 +96,12 @@ class Archive:
             del entry
 
     def _store(self, attempt: object, entry: _Entry) -> None:
+        with_reports = entry.with_reports
         try:
-            if entry.if_absent and (self.path / VERDICT).exists():
+            if entry.if_absent and self._folder.has_verdict():
                 return
+            # Another watcher may have left one there, of an earlier attempt or of its own ranks alone.
+            with_reports = with_reports or (entry.on_top and self._folder.has_verdict())
             if attempt not in self.names:
                 self.names[attempt] = self._folder.new_attempt()
         except OSError as error:
@@ -106,7 +109,7 @@ class Archive:
         finding = entry.finding.named(self.names.get(attempt, "0"))
         self._allow(_LONGEST_HOOK)
         reports = []
-        if entry.with_reports:
+        if with_reports:
             reports = self._plugins.call(
                 "rankwatch_report", expect=Report, verdict=finding.verdict, snapshot=finding.snapshot
             )
@@ -118,7 +121,7 @@ class Archive:
         except OSError as error:
             self.complain(error)
         self._allow(_LONGEST_HOOK)
-        if entry.on_top and entry.with_reports:
+        if entry.on_top and with_reports:
             self._plugins.call("rankwatch_verdict", verdict=finding.verdict, folder=self.path)
 
     def _allow(self, seconds: float) -> None:

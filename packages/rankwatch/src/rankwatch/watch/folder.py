@@ -59,6 +59,9 @@ class RunFolder:
                 verdict.rename(self.path / f"verdict-before-{time.time_ns()}.json")
         self._write(self.path / RUN, [_encode(run)])
 
+    def has_verdict(self) -> bool:
+        return (self.path / VERDICT).exists()
+
     def new_attempt(self) -> str:
         (self.path / ATTEMPTS).mkdir(parents=True, exist_ok=True)
         number = max(map(int, attempts(self.path)), default=0)

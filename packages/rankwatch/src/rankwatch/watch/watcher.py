@@ -155,7 +155,11 @@ class Watcher:
                     case.attempt.announced = verdict
                     self._voice.announce(verdict)
         for case in self.watchdog.cases:
-            finding = case.attempt.finding
+            finding, said = case.attempt.finding, case.attempt.announced
+            if said and said.is_fault and case not in own and not case.attempt.verdict.is_fault:
+                case.attempt.announced = None  # it spoke while no other watcher was in touch
+                if not (self._hearsay() or case.attempt.is_falling):
+                    self._voice.announce(case.attempt.verdict)
             if finding and case.closed and case is not current and not finding.verdict.is_fault and finding.journals:
                 case.attempt.finding = replace(finding, journals={}, snapshot=replace(finding.snapshot, ranks={}))
         live = [case for case in own if case.attempt.announced and not self.watchdog.is_superseded(case)]
