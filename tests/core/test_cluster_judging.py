@@ -14,6 +14,7 @@ from msgspec.structs import replace as amend
 from simulation import RULES
 
 from rankwatch.snapshot import RankState
+from rankwatch.verdict import Coverage, Verdict
 from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster import membership
 from rankwatch.watch.cluster.attempts import SharedWorlds
@@ -22,6 +23,7 @@ from rankwatch.watch.cluster.judge import Judge
 from rankwatch.watch.cluster.membership import Membership
 from rankwatch.watch.cluster.messages import Brief, Part, Ruling, Summary
 from rankwatch.watch.cluster.shared_folder import SharedFolder
+from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.folder import Run
 
 
@@ -182,3 +184,13 @@ def test_board_that_nfs_replaces_under_its_reader_is_no_error(tmp_path, monkeypa
     monkeypatch.setattr(SharedFolder, "get", stale)
     judge.look()
     assert judge.term == 1
+
+
+def test_last_verdict_on_all_nodes_is_not_replaced_by_one_nodes_own(tmp_path):
+    for seen, cause in ((4, "skipped"), (2, "died")):
+        archive = Archive(tmp_path, Run(), RULES, pytest.fail)
+        archive.begin(is_new_run=False)
+        verdict = Verdict(cause, "", culprits=(1,), final=True, coverage=Coverage(4, seen))
+        archive.put(None, Finding(verdict, Evidence(4, (), 0, 60), {}, simulate("busy", 48)), on_top=True)
+        archive.drain()
+    assert json.loads((tmp_path / "verdict.json").read_text())["cause"] == "skipped"

@@ -101,13 +101,14 @@ class RunFolder:
                     self._write(self.path / plain, text)
 
     def _would_hide_a_fault(self, finding: Finding) -> bool:
-        """A watcher that saw part of a world, and can name no one, yields to one that could or that saw more."""
+        """A watcher that saw part of a world, yields to one that saw more, or that can name someone where it cannot."""
         verdict = finding.verdict
-        if verdict.coverage.seen == verdict.coverage.expected > 0 or verdict.culprits:
+        if verdict.coverage.seen == verdict.coverage.expected > 0:
             return False
         with contextlib.suppress(UnreadableError):
             other = load(self.path / VERDICT, _Headline, 1)
-            knows_more = bool(other.culprits) or other.coverage.seen > verdict.coverage.seen
+            saw_more = other.coverage.seen > verdict.coverage.seen
+            knows_more = saw_more and other.final if verdict.culprits else saw_more or bool(other.culprits)
             return knows_more and other.attempt not in self._mine and not finding.evidence.nodes
         return False
 
@@ -124,6 +125,7 @@ class RunFolder:
 @dataclass(frozen=True)
 class _Headline:
     attempt: str = ""
+    final: bool = False
     culprits: tuple[int, ...] = ()
     coverage: Coverage = field(default_factory=Coverage)
 
