@@ -194,3 +194,13 @@ def test_last_verdict_on_all_nodes_is_not_replaced_by_one_nodes_own(tmp_path):
         archive.put(None, Finding(verdict, Evidence(4, (), 0, 60), {}, simulate("busy", 48)), on_top=True)
         archive.drain()
     assert json.loads((tmp_path / "verdict.json").read_text())["cause"] == "skipped"
+
+
+def test_step_that_failed_before_the_job_began_is_no_attempt(tmp_path):
+    write_run(tmp_path, snapshot := simulate("busy", 48))
+    first, *others = Collector(SharedFolder(tmp_path / "exchange"), 1).collect(snapshot.now)
+    step = amend(part(0, 0, rendezvous="", size=48, began_at=-9.0, left_at=-8.0, is_falling=True), program="pip")
+    first = replace(first, summary=amend(first.summary, parts=(step, *first.summary.parts), has_ended=True))
+    judge = Judge(Ruling(), Archive(tmp_path, Run(), RULES, pytest.fail), RULES, 60.0, pytest.fail)
+    judge.consider([first, *others], snapshot.now, 10.0, last=True)
+    assert (judge.verdict.cause, judge.verdict.notes) == ("none", ())

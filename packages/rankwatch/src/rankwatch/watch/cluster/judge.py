@@ -169,8 +169,10 @@ class Judge:
 
 def _is_a_job(world: SharedWorld) -> bool:
     """Ranks that never joined anything are one only if their command has failed with them."""
-    failed = (one.part.is_falling and one.node.summary.has_ended for one in world.witnesses.values())
-    return bool(world.rendezvous) or any(failed)
+    ended = (one for one in world.witnesses.values() if one.node.summary.has_ended)
+    return bool(world.rendezvous) or any(
+        one.part.is_falling and one.part in one.node.summary.parts[-1:] for one in ended
+    )
 
 
 def _is_superseded(hearing: Hearing, hearings: Sequence[Hearing], nodes: Sequence[Node]) -> bool:
