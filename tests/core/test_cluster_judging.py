@@ -16,12 +16,13 @@ from simulation import RULES
 from rankwatch.snapshot import RankState
 from rankwatch.verdict import Coverage, Verdict
 from rankwatch.watch.archive import Archive
-from rankwatch.watch.cluster import membership
+from rankwatch.watch.cluster import membership, messages
 from rankwatch.watch.cluster.attempts import SharedWorlds
 from rankwatch.watch.cluster.collector import Collector, Node
 from rankwatch.watch.cluster.judge import Judge
 from rankwatch.watch.cluster.membership import Membership
 from rankwatch.watch.cluster.messages import Brief, Part, Ruling, Summary
+from rankwatch.watch.cluster.onlooker import Onlooker
 from rankwatch.watch.cluster.shared_folder import SharedFolder
 from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.folder import Run
@@ -204,3 +205,10 @@ def test_step_that_failed_before_the_job_began_is_no_attempt(tmp_path):
     judge = Judge(Ruling(), Archive(tmp_path, Run(), RULES, pytest.fail), RULES, 60.0, pytest.fail)
     judge.consider([first, *others], snapshot.now, 10.0, last=True)
     assert (judge.verdict.cause, judge.verdict.notes) == ("none", ())
+
+
+def test_top_shows_the_main_world_and_not_a_small_one_beside_it(tmp_path):
+    exchange = SharedFolder(tmp_path)
+    for one in (node("a", part(1, 0)), node("b", part(1, 1), part(2, 0, size=1, began_at=5.0))):
+        exchange.put(f"1/nodes/{one.name}", messages.encode(one.summary))
+    assert [(line.rank, line.host) for line in Onlooker(exchange, tmp_path).look().lines] == [(0, "a"), (1, "b")]

@@ -13,6 +13,7 @@ from rankwatch.overview import Line, Overview
 from rankwatch.watch import folder
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import Collector, Node
+from rankwatch.watch.cluster.messages import Part
 from rankwatch.watch.folder import UnreadableError
 
 
@@ -40,11 +41,9 @@ class Onlooker:
         self._offset = max(self._offset, (board.now if board else 0.0) - time.monotonic())
         self._collector.patience = max(self._collector.patience, board.patience if board else 0.0)
         nodes = self._collector.collect(time.monotonic() + self._offset, with_parcels=False)
-        latest = sorted(
-            (node for node in nodes if node.summary.parts), key=lambda n: n.summary.parts[-1].began_at + n.offset
-        )
+        latest = sorted((node for node in nodes if node.summary.parts), key=lambda n: _shown(n).began_at + n.offset)
         lines = {line.rank: line for node in latest for line in _lines(node)}
-        size = latest[-1].summary.parts[-1].size if latest else 0
+        size = _shown(latest[-1]).size if latest else 0
         return Overview(
             size,
             [line for rank, line in sorted(lines.items()) if rank < size],
@@ -62,8 +61,14 @@ class Onlooker:
         return ""
 
 
+def _shown(node: Node) -> Part:
+    """The largest world that is under way, or else the last."""
+    live = (part for part in reversed(node.summary.parts) if part.left_at is None)
+    return max(live, key=lambda part: part.size, default=node.summary.parts[-1])
+
+
 def _lines(node: Node) -> Iterator[Line]:
-    part = node.summary.parts[-1]
+    part = _shown(node)
     for brief in part.ranks:
         waited = None if brief.waits_since is None or node.is_silent else max(0.0, part.now - brief.waits_since)
         status = "silent" if node.is_silent else brief.status
