@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import textwrap
 
 import pytest
 import toys
@@ -199,4 +200,26 @@ def test_exchange_that_shows_changes_late_gives_the_same_verdict(nodes):
     plugin = toys.install_plugin(nodes.scratch / "plugin", "rankwatch.tools", source)
     start(nodes, HANGS, "--on-fault", "kill", plugins=[plugin])
     assert nodes.wait() == [3, 3]
-    assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("skipped", [3])
+    nodes.assert_verdict("skipped", [3])
+
+
+def test_main_world_stays_in_view_beside_many_small_ones(nodes):
+    body = """
+    import subprocess
+    for port in range(2, 7) if toy.rank == 3 else ():
+        alone = {**os.environ, "RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": str(port)}
+        subprocess.run([sys.executable, "-c", "import toy; toy.init()"], env=alone)
+    time.sleep(0.5)
+    """
+    start(nodes, textwrap.dedent(body) + HANGS, *KILL)
+    assert nodes.wait() == [3, 3]
+    nodes.assert_verdict("skipped", [3])
+
+
+def test_what_a_watcher_said_before_the_other_node_had_started_is_withdrawn(nodes):
+    start(nodes, PAUSE, "--stall-after", 1, layout=BY_NODE[:1])
+    nodes.runs[0].wait_for("no one can be named")
+    until(lambda: nodes.verdict, "verdict")
+    start(nodes, PAUSE, layout=BY_NODE[1:])
+    nodes.runs[0].wait_for("withdrawn")
+    until(lambda: nodes.verdict["cause"] == "none", "withdrawal")

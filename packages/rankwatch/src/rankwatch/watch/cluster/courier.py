@@ -135,9 +135,9 @@ class Courier:
     def _round(self, is_leaving: bool) -> bool:
         """Return whether it was the last."""
         member = self._member
-        self._stalls_at = time.monotonic() + _STALLED + 2 * member.patience * (not member.run)
+        self._stalls_at = time.monotonic() + _STALLED
         if not member.run:
-            self._archive.begin(is_new_run=member.join())
+            self._archive.begin(is_new_run=member.join(self._is_in_a_hurry))
         run, term = member.run, member.term
         self._send(is_leaving)
         member.look()
@@ -151,6 +151,11 @@ class Courier:
         board = member.board
         assert board
         return is_leaving and (board.is_closed or (self._has_lingered() and not board.is_vacant))
+
+    def _is_in_a_hurry(self) -> bool:
+        """Asked between readings of an earlier run's board, so the exchange has not stalled."""
+        self._stalls_at = time.monotonic() + _STALLED
+        return self._is_leaving
 
     def _send(self, is_leaving: bool) -> None:
         outbox, member = self.outbox, self._member
@@ -170,14 +175,15 @@ class Courier:
         member = self._member
         if self._judge is None:
             self._judge = self._make_judge(member.board.ruling if member.board else Ruling())
-            self._collector = Collector(self._exchange, member.run, member.patience)
+            self._collector = Collector(self._exchange, member.run)
         judge, now = self._judge, member.now
         self._stalls_at += len(self._collector.nodes) / 100
+        self._collector.patience = member.patience
         nodes = self._collector.collect(now)
-        member.patience = self._collector.patience = max(member.patience, self._collector.patience)
+        member.patience = self._collector.patience
         self.notes = self._collector.damage
         watchers = max(len(nodes), member.board.watchers if member.board else 1)
-        is_over = all(node.summary.has_ended or node.is_silent for node in nodes if node.name != self._name)
+        is_over = all(node.summary.has_ended or node.is_silent for node in nodes)
         has_all_parcels = all(
             part.parcel == getattr(node.parcels.get(part.number), "serial", 0)
             for node in nodes

@@ -6,15 +6,18 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Callable
 
 from rankwatch.exchange import Exchange
 from rankwatch.journal import spool
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import LEAST_PATIENCE, stretch
-from rankwatch.watch.cluster.messages import Board, Damaged, Ruling
+from rankwatch.watch.cluster.messages import Board, Ruling
 
 _DRIFT = 1e-4
 """The most that two clocks part in a second."""
+_HALF_LIFE = 120.0
+"""Of patience. A folder that always lags keeps it up; one stall, or a suspended job, must not."""
 
 
 def clock() -> str:
@@ -32,7 +35,7 @@ class Membership:
         self.board: Board | None = None
         self.offset = 0.0
         self.patience = LEAST_PATIENCE
-        self.moved_at = time.monotonic()
+        self.moved_at = self._looked_at = time.monotonic()
         """When the board last changed."""
         self.clock = clock()
         self._exchange = exchange
@@ -44,11 +47,11 @@ class Membership:
         """On the run's clock, which is the first judge's."""
         return time.monotonic() + self.offset
 
-    def join(self) -> bool:
+    def join(self, is_in_a_hurry: Callable[[], bool] = bool) -> bool:
         """Return whether it has begun a new run."""
         while True:
             latest = max(messages.latest_run(self._exchange), self._newest)
-            if latest and self._enter(latest):
+            if latest and self._enter(latest, is_in_a_hurry):
                 return False
             self._newest = latest + 1
             if self._exchange.claim(f"{self._newest}/terms/1"):
@@ -64,6 +67,8 @@ class Membership:
     def look(self) -> None:
         """Read the board. Step down if another has taken over, and take over if the judge has gone."""
         started = time.monotonic()
+        self.patience = max(LEAST_PATIENCE, self.patience * 0.5 ** (min(started - self._looked_at, 5.0) / _HALF_LIFE))
+        self._looked_at = started
         board, held = self._read(self.run), self.board
         if board and board.term > self.term and (held is None or (board.term, board.now) > (held.term, held.now)):
             if held and board.term == held.term:
@@ -84,18 +89,20 @@ class Membership:
         self._exchange.put(f"{self.run}/board", messages.encode(board))
         self.board, self.moved_at = board, time.monotonic()
 
-    def _enter(self, run: int) -> bool:
+    def _enter(self, run: int, is_in_a_hurry: Callable[[], bool] = bool) -> bool:
         """A run is alive if its board moves. No clock can tell, as none is shared."""
         first = self._read(run)
         if first and (first.is_closed or (first.watchers == 1 and self._is_dead_here(first))):
             return False
-        deadline = time.monotonic() + 2 * (first.patience if first else LEAST_PATIENCE)
-        while time.monotonic() < deadline:
+        began, patience = time.monotonic(), first.patience if first else LEAST_PATIENCE
+        while time.monotonic() - began < 2 * (LEAST_PATIENCE if is_in_a_hurry() else patience):
             time.sleep(messages.period(first.watchers if first else 1) / 5)
             if (board := self._read(run)) and board != first:
                 self.run, self.board, self._contested = run, None, 0
                 self._take(board)
                 return True
+            if messages.latest_run(self._exchange) > run:
+                break  # a watcher that began to wait earlier has found it dead
         return False
 
     def _take(self, board: Board) -> None:
@@ -114,6 +121,4 @@ class Membership:
         return status is None or status.start_ticks != start_ticks or status.state in "ZX"
 
     def _read(self, run: int) -> Board | None:
-        with contextlib.suppress(Damaged):  # the judge writes it anew
-            return messages.read(self._exchange, f"{run}/board", Board)
-        return None
+        return messages.board(self._exchange, run)

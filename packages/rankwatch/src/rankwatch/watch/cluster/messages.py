@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import zlib
 from typing import TypeVar
 
@@ -58,6 +59,9 @@ class Part(Struct, frozen=True, omit_defaults=True):
     is_troubled: bool = False
     is_falling: bool = False
     restarts_left: bool = False
+    joined_at: float = 0.0
+    ordinal: int = 0
+    """How many worlds of this rendezvous and size its processes were in before."""
 
     @property
     def is_whole(self) -> bool:
@@ -120,6 +124,8 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
     inquiry: Inquiry | None = None
     names: tuple[tuple[str, int, str], ...] = ()
     """For the next judge: the attempts' folders, after their first parts."""
+    is_superseded: bool = False
+    """By a world that one watcher sees whole, and judges."""
 
 
 class Board(Struct, frozen=True, omit_defaults=True):
@@ -183,6 +189,16 @@ def decode(data: bytes, kind: type[T], largest: int = LARGEST) -> T:
 def read(exchange: Exchange, name: str, kind: type[T]) -> T | None:
     data = exchange.get(name, LARGEST + 1)
     return None if data is None else decode(data, kind)
+
+
+def board(exchange: Exchange, run: int) -> Board | None:
+    """The judge writes it anew all the time. NFS fails a reader whose file is replaced."""
+    try:
+        return read(exchange, f"{run}/board", Board)
+    except (Damaged, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ESTALE:
+            raise
+        return None
 
 
 def latest_run(exchange: Exchange) -> int:
