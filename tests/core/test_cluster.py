@@ -24,7 +24,7 @@ def nodes(tmp_path):
 def start(nodes, body, *flags, layout=BY_NODE, before="", **options):
     toys.job(nodes.scratch, body)
     job = nodes.scratch / "job.py"
-    job.write_text(job.read_text().replace("toy.init()", f"{before}\ntoy.init()"))
+    job.write_text(job.read_text().replace("toy.init()", f"{before}\ntoy.init()", 1))
     for ranks in layout:
         env = toys.env(*options.get("plugins", ()), RANKS_HERE=ranks, MASTER_PORT="1")
         command = options.get("command", [sys.executable, SUPPORT / "launcher.py", 4, "job.py"])

@@ -1,4 +1,4 @@
-"""The thread that writes the run folder. A folder that stalls holds up nothing else."""
+"""Writing the run folder, on a thread. A folder that stalls holds up nothing else."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from rankwatch.plugins import Plugins
 from rankwatch.watch.evidence import Finding
 from rankwatch.watch.folder import Run, RunFolder
 
+_HEAD_START = 1.0
 _STALLED = 10.0
 _LONGEST_HOOK = 60.0
 
@@ -35,20 +36,21 @@ class Archive:
         self._folder = RunFolder(path)
         self._plugins = plugins
         self._warn = warn
-        self._has_warned = self._is_busy = False
+        self._has_warned = self._has_begun = self._is_busy = False
         self._stalls_at = math.inf
         self._queue: dict[object, _Entry] = {}
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._loop, daemon=True)
 
     def begin(self, *, is_new_run: bool) -> None:
         """Nothing is written before this: an earlier run's verdict may have to be set aside."""
-        if self._thread.ident is None:
+        if not self._has_begun:
             try:
                 if is_new_run:
                     self._folder.open(self.run)
             finally:
-                self._thread.start()
+                with self._changed:
+                    self._has_begun = True
+                    self._wake()
 
     def put(
         self, attempt: object, finding: Finding, *, on_top: bool, with_reports: bool = True, if_absent: bool = False
@@ -58,16 +60,20 @@ class Archive:
             waiting = self._queue.pop(attempt, None)
             with_reports |= waiting is not None and waiting.with_reports
             self._queue[attempt] = _Entry(finding, on_top, with_reports, if_absent)
-            self._changed.notify_all()
+            self._wake()
 
     def name_of(self, attempt: object) -> str:
         self.drain()
         return self.names.get(attempt, "0")
 
-    def drain(self) -> None:
+    def catch_up(self) -> None:
+        """Before a verdict is printed, as whoever reads it may open the files at once."""
+        self.drain(time.monotonic() + _HEAD_START)
+
+    def drain(self, until: float = math.inf) -> None:
         """Wait until all is written, or the folder has stalled."""
         with self._changed:
-            while (self._queue or self._is_busy) and self._thread.is_alive():
+            while self._is_busy and time.monotonic() < until:
                 if time.monotonic() > self._stalls_at:
                     self.give_up()
                     return
@@ -82,18 +88,24 @@ class Archive:
             self._has_warned = True
             self._warn(f"cannot write to {self.path} ({error.strerror}); verdicts are still printed")
 
-    def _loop(self) -> None:
-        while True:
+    def _wake(self) -> None:
+        if self._has_begun and self._queue and not self._is_busy:
+            threading.Thread(target=self._work, daemon=True).start()
+            self._is_busy = True
+
+    def _work(self) -> None:
+        try:
             with self._changed:
-                self._is_busy = False
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._queue)
                 attempt = next(iter(self._queue))
-                entry, self._is_busy = self._queue.pop(attempt), True
+                entry = self._queue.pop(attempt)
                 self._allow(_STALLED)
             self._store(attempt, entry)
-            self._allow(math.inf)
-            del entry
+        finally:
+            with self._changed:
+                self._allow(math.inf)
+                self._is_busy = False
+                self._wake()
+                self._changed.notify_all()
 
     def _store(self, attempt: object, entry: _Entry) -> None:
         with_reports = entry.with_reports

@@ -153,6 +153,7 @@ class Watcher:
                 verdict = self._publish(case, final=case.closed, on_top=case is current)
                 if news:
                     case.attempt.announced = verdict
+                    self._archive.catch_up()
                     self._voice.announce(verdict)
         for case in self.watchdog.cases:
             finding, said = case.attempt.finding, case.attempt.announced

@@ -129,6 +129,7 @@ class Judge:
             if on_top:
                 self._on_top, self.verdict = hearing, finding.verdict
             if news and aloud:
+                self._archive.catch_up()
                 self._announce(finding.verdict)
 
     def _keep_evidence(self, hearing: Hearing, nodes: Sequence[Node]) -> None:
