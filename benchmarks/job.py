@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -78,22 +77,6 @@ def steps(slowness: str) -> None:
     for _ in range(100):
         time.sleep(0.05 * (float(slowness) if dist.get_rank() == 2 else 1) * random.uniform(0.95, 1.05))
         model(torch.ones(2, 8)).sum().backward()
-
-
-def timed(work: str) -> None:
-    tensor, batch = torch.ones(1), torch.ones(64, 512)
-    model = DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))))
-    step, count = {
-        "call": (lambda: dist.all_reduce(tensor), 10_000),
-        "step": (lambda: model(batch).sum().backward(), 200),
-    }[work]
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    if dist.get_rank() == 0:
-        tell("seconds", statistics.median(times))
 
 
 if __name__ == "__main__":

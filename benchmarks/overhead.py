@@ -1,23 +1,132 @@
-"""What recording adds to a bare call and to a DDP step, as a ratio to the same job unwatched."""
+"""overhead.py [gloo|nccl|paddle] [calls|steps|start]...: what recording adds, beside Flight Recorder and nothing.
 
+A bare job and a recording one take turns, the other asleep, so that both meet the same machine. Each figure is the
+median of fresh pairs, with their lowest and highest.
+"""
+
+import contextlib
+import functools
+import os
+import socket
 import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
-from launch import launch
+KIND = next((word for word in sys.argv[1:] if word in ("gloo", "nccl", "paddle")), "gloo")
+PAIRS = int(os.environ.get("PAIRS", 5))
+DEPTHS = (5, 30, 100)
+RECORDERS = ["compiled", "python"] if KIND == "paddle" else ["Flight Recorder", "compiled", "python"]
+RANKWATCH = [sys.executable, "-m", "rankwatch"]
 
-ROUNDS = 3
+Ask = Callable[[str], float]
 
 
-def seconds(ranks: int, work: str, *, watched: bool) -> float:
-    with launch(ranks, "timed", work, watched=watched) as job:
-        return float(job.until("@seconds"))
+@contextlib.contextmanager
+def job(recorder: str, ranks: int) -> Iterator[Ask]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {"RANK": 0, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PYTHONHASHSEED": 0}
+    if KIND == "paddle":
+        env = {
+            **env,
+            "PADDLE_DISTRI_BACKEND": "gloo",
+            "PADDLE_TRAINERS_NUM": ranks,
+            "PADDLE_MASTER": f"127.0.0.1:{port}",
+        }
+    env["TORCH_FR_BUFFER_SIZE"] = 2000 if recorder == "Flight Recorder" else 0
+    command = [sys.executable, str(Path(__file__).resolve().with_name("overhead_job.py")), KIND]
+    if recorder in ("compiled", "python"):
+        env["RANKWATCH_RECORDER"], command = recorder, [*RANKWATCH, "run", "--", *command]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {**os.environ, **{name: str(value) for name, value in env.items()}}
+        process = subprocess.Popen(["timeout", "600", *command], cwd=scratch, env=env, **options)
+
+        def ask(order: str) -> float:
+            print(order, file=process.stdin, flush=True)
+            said = ""
+            for line in process.stdout:
+                if line.startswith("@") and "rankwatch: warning" not in said:
+                    return float(line[1:])
+                said += line
+                if "rankwatch: warning" in line:
+                    break
+            raise RuntimeError(said)
+
+        try:
+            yield ask
+        finally:
+            process.communicate()
 
 
-print(f"{'':40}{'alone':>12}{'watched':>12}   ratio")
-for title, ranks, work in (
-    ("all_reduce of one float, 1 rank", 1, "call"),
-    ("all_reduce of one float, 2 ranks", 2, "call"),
-    ("DDP step of 2M parameters, 2 ranks", 2, "step"),
-):
-    rounds = [[seconds(ranks, work, watched=watched) for watched in (False, True)] for _ in range(ROUNDS)]
-    alone, watched = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{title:40}{alone * 1e6:9.0f} us{watched * 1e6:9.0f} us{watched / alone:8.2f}", flush=True)
+def in_turns(recorder: str, ranks: int, orders: Sequence[str], turns: int) -> list[tuple[float, float]]:
+    """For each order, the bare job's median and the median of what the other added. Then the same for memory."""
+    with job("bare", ranks) as bare, job(recorder, ranks) as other:
+        found = []
+        for order in orders:
+            answers: dict[Ask, list[float]] = {bare: [], other: []}
+            for turn in range(turns * 5 // 4):
+                for ask in (bare, other) if turn % 2 else (other, bare):
+                    answers[ask].append(ask(order))
+            alone, recorded = (answers[ask][-turns:] for ask in (bare, other))
+            found.append((statistics.median(alone), statistics.median(map(float.__sub__, recorded, alone))))
+        return [*found, (size := bare("memory"), other("memory") - size)]
+
+
+def spread(values: Sequence[float], scale: float, unit: str) -> str:
+    low, middle, high = (scale * value for value in (min(values), statistics.median(values), max(values)))
+    return f"{middle:+.1f} {unit} ({low:.1f} to {high:.1f})"
+
+
+def row(title: str, bare: str, cells: Sequence[str]) -> None:
+    print(f"{title:22}{bare:>10}{''.join(f'{cell:>36}' for cell in cells)}", flush=True)
+
+
+def measured(
+    measure: Callable[[str], list[tuple[float, float]]], pairs: int
+) -> Iterator[tuple[float, list[list[float]]]]:
+    """For each figure, the bare job's and what each recorder added in each pair."""
+    rounds = [[measure(recorder) for recorder in RECORDERS] for _ in range(pairs)]
+    for figure in range(len(rounds[0][0])):
+        bare = statistics.median(pair[figure][0] for one in rounds for pair in one)
+        yield bare, [[pair[figure][1] for pair in column] for column in zip(*rounds, strict=True)]
+
+
+def calls() -> None:
+    orders = [f"call {depth}" for depth in DEPTHS]
+    ranks = 2 if KIND == "paddle" else 1  # Paddle makes no group of one
+    *figures, (size, grown) = measured(functools.partial(in_turns, ranks=ranks, orders=orders, turns=40), PAIRS)
+    for depth, (bare, added) in zip(DEPTHS, figures, strict=True):
+        peer = statistics.median(added[0])
+        ratios = ("" if KIND == "paddle" else f", {statistics.median(one) / peer:.2f}x" for one in added)
+        cells = [spread(one, 1e6, "us") + ratio for one, ratio in zip(added, ratios, strict=True)]
+        row(f"a call, {depth} frames", f"{bare * 1e6:.1f} us", cells)
+    row("memory of a rank", f"{size / 1e6:.0f} MB", [spread(one, 1e-6, "MB") for one in grown])
+
+
+def steps() -> None:
+    if KIND == "nccl" and subprocess.check_output(["nvidia-smi", "--list-gpus"]).count(b"\n") < 2:
+        return row("a step needs two GPUs", "", [])
+    ways = ["DataParallel"] if KIND == "paddle" else ["DDP", "FSDP2"]
+    figures = measured(functools.partial(in_turns, ranks=2, orders=[f"step {how}" for how in ways], turns=40), PAIRS)
+    for how, (bare, added) in zip(ways, figures, strict=False):
+        row(f"a {how} step", f"{bare * 1e3:.1f} ms", [spread(one, 100 / bare, "%") for one in added])
+    return None
+
+
+def start() -> None:
+    def once(recorder: str) -> float:
+        with job(recorder, 2 if KIND == "paddle" else 1) as ask:
+            return ask("started")
+
+    ((bare, added),) = measured(lambda recorder: [(alone := once("bare"), once(recorder) - alone)], 2 * PAIRS + 1)
+    row("start-up", f"{bare * 1e3:.0f} ms", [spread(one, 1e3, "ms") for one in added])
+
+
+subprocess.run([*RANKWATCH, "build"], check=True, stdout=subprocess.DEVNULL)
+row(KIND, "bare", RECORDERS)
+for part in [part for part in (calls, steps, start) if part.__name__ in sys.argv] or (calls, steps, start):
+    part()

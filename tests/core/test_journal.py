@@ -34,7 +34,7 @@ class Journal:
 
 
 @pytest.fixture
-def journal(tmp_path):
+def journal(tmp_path, each_recorder):
     return Journal(tmp_path)
 
 

@@ -1,6 +1,7 @@
-"""Every way into c10d reaches the journal, and the job cannot tell."""
+"""Every way into c10d reaches the journal, the same way in both recorders, and the job cannot tell."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,18 +11,31 @@ from rankwatch import Call, State
 from rankwatch.journal.reader import JournalReader
 
 JOB = Path(__file__).parent / "jobs" / "recorded.py"
+pytestmark = pytest.mark.usefixtures("built")
 
 
-def record(tmp_path, scenario):
-    """Rank 1's tasks between its init and its teardown."""
-    run = watch(tmp_path, forked(2, JOB, scenario))
+def record(tmp_path, scenario, state=State.FINISHED):
+    """Rank 1's tasks between its init and its teardown, on which both recorders must agree."""
+    python, compiled = (record_with(tmp_path / choice, scenario, choice) for choice in ("python", "compiled"))
+    assert list(map(timeless, python)) == list(map(timeless, compiled))
+    assert state is None or all(task.state is state for task in compiled)
+    return compiled
+
+
+def timeless(task):
+    """Whether a wait is long enough to get a site, or is noticed before a call ends, is a matter of time too."""
+    return replace(task, issued_at=0, changed_at=0, awaited_at=None, thread=0, waits_at=())
+
+
+def record_with(scratch, scenario, choice):
+    scratch.mkdir()
+    run = watch(scratch, forked(2, JOB, scenario), env={"RANKWATCH_RECORDER": choice})
     assert_healthy(run)
     attempt = run.folder / "attempts" / "1"
     reader = JournalReader(attempt, json.loads((attempt / "evidence.json").read_text())["members"][1]["journal"])
     reader.read()
     first, *tasks, last = reader.ring.tasks
     assert (first.op, last.op) == ("init", "destroy")
-    assert all(task.state is State.FINISHED for task in tasks)
     assert all(str(JOB) in {frame.file for frame in task.stack} for task in tasks)
     return tasks
 
@@ -74,7 +88,28 @@ def test_compiled_graph_stays_whole_and_each_run_is_recorded_once(tmp_path):
         ("forked_child", ["barrier"]),
         ("tensors_are_freed", ["all_reduce"] * 2),
         ("wrapped_names_behave", ["all_reduce"]),
+        ("unwaited_tensors_are_freed", ["all_reduce"] * 2),
     ],
 )
 def test_job_sees_no_difference_and_only_real_calls_count(tmp_path, scenario, ops):
     assert [task.op for task in record(tmp_path, scenario)] == ops
+
+
+def test_refused_call_raises_what_it_would_have_and_takes_no_number(tmp_path):
+    found = [(task.state, task.seq) for task in record(tmp_path, "refused", state=None)]
+    assert found == [(State.ABORTED, 0), (State.FINISHED, 1)]
+
+
+def test_labels_subclasses_and_a_handled_exception_reach_the_record(tmp_path):
+    plain, labelled, handling, subclass = record(tmp_path, "circumstances")
+    assert (plain.labels, labelled.labels, handling.handling.type) == ({}, {"step": 3}, "KeyError")
+    assert (subclass.count, subclass.seq) == (5, 4)
+
+
+def test_plain_call_runs_no_python_of_the_compiled_recorder(tmp_path):
+    assert len(record_with(tmp_path / "run", "no_python_runs", "compiled")) > 20
+
+
+def test_calls_that_other_threads_wait_for_are_all_seen_to_end(tmp_path, each_recorder):
+    _, *tasks = record_with(tmp_path / "run", "many_in_flight_on_two_threads", each_recorder)
+    assert [(task.seq, task.count, task.state) for task in tasks] == [(n, n, State.FINISHED) for n in range(1, 1301)]

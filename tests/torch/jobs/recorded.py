@@ -3,6 +3,8 @@
 import gc
 import os
 import pickle
+import sys
+import threading
 import time
 import weakref
 
@@ -11,6 +13,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from scenario import play
 from torch.nn.parallel import DistributedDataParallel
+
+import rankwatch
 
 
 def every_op(rank):
@@ -98,6 +102,62 @@ def tensors_are_freed(rank):
         time.sleep(0.05)  # gloo's own thread lets go a moment after the wait
         gc.collect()
         assert storage() is None
+
+
+def unwaited_tensors_are_freed(rank):
+    tensor = torch.ones(1000)
+    storage = weakref.ref(tensor.untyped_storage())
+    dist.all_reduce(tensor, async_op=True)
+    del tensor
+    dist.all_reduce(torch.ones(1))
+    deadline = time.monotonic() + 20
+    while storage() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def many_in_flight_on_two_threads(rank):
+    """More calls than the compiled kernel follows at once, more sizes than it remembers, and across its ticks."""
+    group = dist.new_group()
+    works = [dist.all_reduce(torch.ones(size + 1), group=group, async_op=True) for size in range(1300)]
+    halves = [threading.Thread(target=lambda half=half: [w.wait() for w in works[half::2]]) for half in range(2)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in halves:
+            step(thread)
+
+
+def refused(rank):
+    try:
+        dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
+    except RuntimeError as error:
+        assert "invalid tensor size" in str(error)
+    dist.barrier()
+
+
+def circumstances(rank):
+    class Mine(torch.Tensor):
+        pass
+
+    dist.barrier()
+    with rankwatch.label(step=3):
+        dist.barrier()
+    try:
+        raise KeyError
+    except KeyError:
+        dist.barrier()
+    dist.all_reduce(torch.ones(5).as_subclass(Mine))
+
+
+def no_python_runs(rank):
+    """A call that a tick catches goes to Python, so most is all that can be asked."""
+    modules, tensor, touched = set(), torch.ones(1), 0
+    for _ in range(50):
+        sys.setprofile(lambda frame, *_: modules.add(frame.f_globals["__name__"]))
+        dist.all_reduce(tensor)
+        sys.setprofile(None)
+        touched += any(name.startswith("rankwatch") for name in modules)
+        modules.clear()
+    assert 1 <= touched <= 10, touched
 
 
 def wrapped_names_behave(rank):

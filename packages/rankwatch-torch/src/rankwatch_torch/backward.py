@@ -24,19 +24,23 @@ class Backward:
         waiting = [frame for frame in current_frames().values() if private.runs_backward(frame)]
         return waiting[0] if len(waiting) == 1 else None
 
-    def launched(self, flight: Flight) -> None:
+    def entered(self) -> int | None:
         """DDP waits in a callback that it queues after its last launch. One before it and one after bracket that."""
         current = private.backward_pass()
-        if current is None or flight.device or flight.future is None:
-            return
-        if current != self._pass:
+        if current is not None and current != self._pass:
             flights: list[Flight] = []
+            self._works.collect()
             self._pass, self._flights = current, flights
             before = self._recorder.shield(self._before_callbacks)
             private.at_end_of_backward(lambda: before(flights))
-        self._flights.append(flight)
+        return current
+
+    def launched(self, flight: Flight, backward_pass: int | None) -> None:
+        if backward_pass is not None and backward_pass == self._pass and flight.future is not None:
+            self._flights.append(flight)
 
     def _before_callbacks(self, flights: list[Flight]) -> None:
+        self._works.collect()
         self._works.unpin()
         # Whoever holds a Work waits through it, and is seen doing so.
         unheld = [flight for flight in flights if flight.work and flight.work() is None]

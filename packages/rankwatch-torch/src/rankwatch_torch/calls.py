@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,24 @@ class Spelling(NamedTuple):
     root: int | None = None
     peer: int | None = None
     tag: int | None = None
+
+    @property
+    def has_splits(self) -> bool:
+        return self.op == "all_to_all"
+
+
+class Facts(NamedTuple):
+    """What a call's arguments say, in c10d's own terms. kernels.cpp reads the same."""
+
+    device: torch.device
+    dtype: torch.dtype | None
+    elements: int
+    reduce_op: int
+    root: int
+    peer: int
+    tag: int
+    send_splits: tuple[int, ...]
+    recv_splits: tuple[int, ...]
 
 
 SPELLINGS = {
@@ -49,35 +67,54 @@ SPELLINGS = {
 
 # By the number of c10d's RedOpType. The last is a sum whose input each rank may scale as it likes.
 _REDUCE_OPS = dict(enumerate(("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "sum")))
+_NO_SPLITS: tuple[int, ...] = ()
 
 
-def tensors(argument: Any) -> Iterator[torch.Tensor]:
-    if isinstance(argument, (list, tuple)):
-        for item in argument:
-            yield from tensors(item)
-    else:
-        yield argument
+def tensors(argument: Any) -> Sequence[torch.Tensor]:
+    """An argument is a tensor, a list of them, or a list of such lists."""
+    if not isinstance(argument, list):
+        return (argument,)
+    return (
+        [tensor for inner in argument for tensor in inner] if argument and isinstance(argument[0], list) else argument
+    )
 
 
-def describe(spelling: Spelling, args: Sequence[Any], members: Sequence[int]) -> Call:
-    """c10d counts roots and peers within the group. `members` makes them global."""
-
-    def global_rank(position: int | None) -> int:
-        return members[args[position]] if position is not None and 0 <= args[position] < len(members) else ANY
-
-    call = Call(spelling.op, root=global_rank(spelling.root), peer=global_rank(spelling.peer))
-    if spelling.data is not None and (data := list(tensors(args[spelling.data]))):
-        call.dtype = str(data[0].dtype).removeprefix("torch.")
-        call.count = sum(tensor.numel() for tensor in data)
-    if spelling.reduce_op is not None:
-        call.reduce_op = _REDUCE_OPS.get(args[spelling.reduce_op].op(), "other")
-    if spelling.tag is not None:
-        call.tag = args[spelling.tag]
-    if spelling.op == "all_to_all" and members:
+def read(spelling: Spelling, args: Sequence[Any], group: Any, device: torch.device) -> Facts:
+    op, _, data_at, reduce_op, root, peer, tag = spelling
+    data = () if data_at is None else tensors(args[data_at])
+    send = recv = _NO_SPLITS
+    if op == "all_to_all":
         rows_in, rows_out = ((), ()) if isinstance(args[0], list) else (args[4], args[3])
-        call.send_splits = _splits(args[1], rows_in, len(members))
-        call.recv_splits = _splits(args[0], rows_out, len(members))
-    return call
+        send, recv = _splits(args[1], rows_in, group.size()), _splits(args[0], rows_out, group.size())
+    return Facts(
+        device,
+        data[0].dtype if data else None,
+        sum(map(torch.Tensor.numel, data)),
+        -1 if reduce_op is None else args[reduce_op].op(),
+        -1 if root is None else args[root],
+        -1 if peer is None else args[peer],
+        0 if tag is None else args[tag],
+        send,
+        recv,
+    )
+
+
+def describe(spelling: Spelling, facts: Facts, members: Sequence[int]) -> Call:
+    """c10d counts roots and peers within the group. `members` makes them global."""
+    root, peer = (members[rank] if 0 <= rank < len(members) else ANY for rank in (facts.root, facts.peer))
+    dtype = "" if facts.dtype is None else str(facts.dtype).removeprefix("torch.")
+    reduce_op = "" if facts.reduce_op < 0 else _REDUCE_OPS.get(facts.reduce_op, "other")
+    splits = (facts.send_splits, facts.recv_splits) if members else ()
+    return Call(spelling.op, dtype, facts.elements, reduce_op, root, peer, facts.tag, *splits)
+
+
+def addresses(outputs: Any) -> list[int]:
+    """Where their storages lie. A functional collective is waited for by its output."""
+    return [
+        tensor.untyped_storage().data_ptr()
+        for tensor in tensors(outputs)
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    ]
 
 
 def _splits(data: Any, rows: Sequence[int], size: int) -> tuple[int, ...]:

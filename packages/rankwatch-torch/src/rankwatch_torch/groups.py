@@ -18,7 +18,7 @@ Arguments = Mapping[str, Any]
 _LONGEST_COUNTER = 9  # a longer name is a hash, even if it holds no letter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Known:
     handle: GroupHandle | None
     """None for a group that was made behind c10d's back: its calls are recorded and never compared."""
@@ -45,8 +45,9 @@ class Groups:
             patches.wrap_everywhere(c10d, name, around, [sys.modules["torch.distributed"]])
 
     def lookup(self, group: Any) -> Known:
-        if group not in self._known:
-            self.adopt()
+        if known := self._known.get(group):
+            return known
+        self.adopt()
         known = self._known.get(group)
         if known is None:
             handle = self._recorder.natives.get(group)

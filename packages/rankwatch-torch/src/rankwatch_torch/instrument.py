@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from rankwatch.record import Patches, Recorder
 from rankwatch_torch import private
 from rankwatch_torch.backward import Backward
+from rankwatch_torch.compiled import Compiled
 from rankwatch_torch.graphs import Graphs
 from rankwatch_torch.groups import Groups
 from rankwatch_torch.kernels import Kernels
+from rankwatch_torch.recipe import recipe
 from rankwatch_torch.works import Works
 
 
@@ -26,11 +28,8 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
 
     @functools.cache
     def install_the_rest() -> None:
-        works = Works(recorder)
-        works.install(patches)
-        graphs = Graphs(recorder, works)
-        graphs.install(patches)
-        Kernels(recorder, groups, works, graphs, Backward(recorder, works)).install(patches, undo)
+        found = recipe()
+        install_calls(recorder, groups, patches, undo, recorder.load(found) if found else None)
 
     groups = Groups(recorder)
     groups.install(patches)
@@ -39,3 +38,16 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
     if private.is_imported():  # the job may hold init_process_group by a name of its own, or have called it
         install_the_rest()
         recorder.shield(groups.adopt)()
+
+
+def install_calls(recorder: Recorder, groups: Groups, patches: Patches, undo: ExitStack, compiled: object) -> None:
+    works = Works(recorder)
+    works.install(patches)
+    graphs, backward = Graphs(recorder, works), Backward(recorder, works)
+    graphs.install(patches)
+    kernels = Kernels(recorder, groups, works, graphs, backward)
+    kernels.install(patches, undo)
+    if compiled:
+        Compiled(compiled, recorder, kernels, works, backward).install(patches, undo)
+    else:
+        kernels.install_python_kernels(undo)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from rankwatch import ANY
-from rankwatch.record import After, Patches, Record, Recorder
+from rankwatch import ANY, Call
+from rankwatch.record import After, GroupHandle, Patches, Record, Recorder
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_torch import calls, private, streams
 from rankwatch_torch.backward import Backward
@@ -20,6 +21,20 @@ from rankwatch_torch.private import c10d
 from rankwatch_torch.works import Flight, Works
 
 _HOST_BACKENDS = ("gloo", "mpi")
+_MOST_PLANS = 1024
+
+
+class Plan(NamedTuple):
+    """All that follows from a call's group and arguments, whenever it is made."""
+
+    handle: GroupHandle | None
+    backend: str
+    call: Call
+    numbered: bool
+    device: torch.device
+    is_on_host: bool
+    is_on_nccl: bool
+    is_timed: bool
 
 
 class Kernels:
@@ -31,14 +46,19 @@ class Kernels:
         self._backward = backward
         self._batches: dict[tuple[int, int], Flight] = {}
         self._estimating: set[int] = set()
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self.detours = (self._batches, self._estimating)
+        """While one of these is not empty, a call means more than its plan says."""
+
+    def install_python_kernels(self, undo: ExitStack) -> None:
+        ops = private.library("c10d")
+        undo.callback(private.remove_kernels, ops)
+        for name, spelling in calls.SPELLINGS.items():
+            private.add_kernel(ops, name, self._recorder.around(functools.partial(self._call, spelling)))
 
     def install(self, patches: Patches, undo: ExitStack) -> None:
-        around = self._recorder.around
-        ops, functional = private.library("c10d"), private.library(private.FUNCTIONAL)
-        for library in (ops, functional):
-            undo.callback(private.remove_kernels, library)
-        for name, spelling in calls.SPELLINGS.items():
-            private.add_kernel(ops, name, around(functools.partial(self._call, spelling)))
+        around, functional = self._recorder.around, private.library(private.FUNCTIONAL)
+        undo.callback(private.remove_kernels, functional)
         private.add_kernel(functional, "wait_tensor", around(self._works.wait_for_output))
         patches.wrap(c10d.ProcessGroup, private.START_BATCH, around(self._start_batch))
         patches.wrap(c10d.ProcessGroup, private.END_BATCH, around(self._end_batch))
@@ -48,24 +68,45 @@ class Kernels:
 
     def _call(self, spelling: calls.Spelling, _keys: object, *args: Any) -> After | None:
         with private.plain_tensors():
-            tensor = next(calls.tensors(args[: spelling.group]), None)
-            if tensor is None or private.is_fake(tensor):
+            first = calls.tensors(args[0]) or (spelling.group > 1 and calls.tensors(args[1]))
+            if not first or private.is_fake(first[0]):
                 return None
             group = c10d.ProcessGroup.unbox(args[spelling.group])
-            known, device = self._groups.lookup(group), tensor.device
-            handle, backend = known.handle, known.backends.get(device.type, "")
-            call = calls.describe(spelling, args, handle.info.members if handle else ())
-        if handle and not self._recorder.is_open(handle):
-            self._recorder.stop_counting(handle)  # gloo lets a destroyed group work on
-            return None
-        if backend == "fake" or not self._recorder.joined or threading.get_ident() in self._estimating:
-            return None
+            facts, outputs = calls.read(spelling, args, group, first[0].device), calls.addresses(args[0])
+        after = self.begin(self.plan(spelling, group, facts), group, outputs)
+        return functools.partial(_unboxed, after) if after else None
 
-        on_nccl = streams.is_nccl(backend)
-        numbered = handle is not None and call.peer != handle.rank
-        batch = self._batches.get((threading.get_ident(), id(group)))
-        if on_nccl:
+    def plan(self, spelling: calls.Spelling, group: Any, facts: calls.Facts) -> Plan:
+        known = self._groups.lookup(group)
+        if plan := self._plans.get(key := (known, spelling.op, facts)):
+            return plan
+        handle, kind = known.handle, facts.device.type
+        backend, call = (
+            known.backends.get(kind, ""),
+            calls.describe(spelling, facts, handle.info.members if handle else ()),
+        )
+        if on_nccl := streams.is_nccl(backend):
             call.tag = 0  # NCCL pairs messages by order alone
+        on_host = backend != "fake" and not on_nccl and (kind == "cpu" or backend in _HOST_BACKENDS)
+        numbered = handle is not None and call.peer != handle.rank
+        plan = Plan(handle, backend, call, numbered, facts.device, on_host, on_nccl, call.op == "monitored_barrier")
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        if len(facts.send_splits) < 2:
+            self._plans[key] = plan
+        return plan
+
+    def begin(self, plan: Plan, group: Any, outputs: Sequence[int]) -> After | None:
+        """What it returns takes the call's Work."""
+        recorder, thread = self._recorder, threading.get_ident()
+        handle, backend, call, numbered, device, on_host, on_nccl, timed = plan
+        if handle and not recorder.is_open(handle):
+            recorder.stop_counting(handle)  # gloo lets a destroyed group work on
+            return None
+        if backend == "fake" or not recorder.joined or thread in self._estimating:
+            return None
+        batch = self._batches.get((thread, id(group))) if self._batches else None
+        if on_nccl:
             if batch and call.peer != ANY and group.bound_device_id is None:
                 backend = f"{backend}+batch"  # a lazy group gives single messages communicators of their own
             if streams.capturing():
@@ -74,32 +115,30 @@ class Kernels:
                 return None
             stream = streams.current(device)
         else:
-            stream = 0 if device.type == "cpu" or backend in _HOST_BACKENDS else FOREIGN_STREAM
-        record = self._recorder.begin(
+            stream = 0 if on_host else FOREIGN_STREAM
+        record = recorder.begin(
             handle,
             backend,
             call,
             numbered=numbered,
             stream=stream,
             batched=batch is not None,
-            timed=call.op == "monitored_barrier",
+            timed=timed,
             on_behalf_of=self._backward.caller(),
         )
-        if self._recorder.is_claimed:
+        if recorder.claims and recorder.is_claimed:
             return None
-        return functools.partial(self._returned, record, device if on_nccl else None, batch, args[0])
+        return functools.partial(self._returned, record, device if on_nccl else None, batch, outputs)
 
     def _returned(
         self,
         record: Record,
         device: torch.device | None,
         batch: Flight | None,
-        outputs: Any,
-        result: Any,
+        outputs: Sequence[int],
+        work: Any,
         error: BaseException | None,
     ) -> None:
-        boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if boxed is None else c10d.Work.unbox(boxed)
         if error is not None:
             self._recorder.fail(record, error)
         elif record.stream and device is None:
@@ -110,9 +149,9 @@ class Kernels:
             self._recorder.started(record, batch.probe, waits_seen=True)
         else:
             flight = Flight([record], device)
-            with private.plain_tensors():
-                self._works.launched(flight, work, calls.tensors(outputs))
-            self._backward.launched(flight)
+            self._works.launched(flight, work, outputs)
+            if not device:
+                self._backward.launched(flight, self._backward.entered())
 
     def _start_estimate(self, _backend: object) -> After:
         """Inductor asks NCCL how long calls would take. They have real tensors, and are never sent."""
@@ -144,3 +183,8 @@ class Kernels:
                     self._recorder.fail(record, error)
 
         return after
+
+
+def _unboxed(after: After, result: Any, error: BaseException | None) -> None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    after(None if boxed is None else c10d.Work.unbox(boxed), error)

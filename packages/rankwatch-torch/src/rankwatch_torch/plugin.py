@@ -7,7 +7,7 @@ import re
 
 from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
-from rankwatch.record import Recorder
+from rankwatch.record import Recipe, Recorder
 from rankwatch_torch.support import SUPPORT
 
 RANKWATCH_API = 1
@@ -46,6 +46,13 @@ def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
 def rankwatch_uninstrument(framework: str) -> None:
     if framework == "torch":
         _installed.close()
+
+
+@hookimpl
+def rankwatch_recipe() -> Recipe | None:
+    from rankwatch_torch.recipe import recipe
+
+    return recipe()
 
 
 @hookimpl

@@ -118,6 +118,14 @@ def destroy_group(group: Any) -> None:
     c10d._unregister_process_group(group.group_name)
 
 
+def silent_group(size: int) -> Any:
+    """Rank 0 of a group that sends nothing, and that c10d has not registered."""
+    dist: Any = torch.distributed
+    group, kind = dist.ProcessGroup(dist.HashStore(), 0, size), dist.ProcessGroup.BackendType.CUSTOM
+    group._register_backend(torch.device("cpu"), kind, _C._distributed_c10d.FakeProcessGroup._create_internal(0, size))
+    return group
+
+
 def _method(*names: str) -> Any:
     """The first of these that this release has. The later names are older."""
     return next(getattr(c10d.ProcessGroup, name) for name in names if hasattr(c10d.ProcessGroup, name))
@@ -142,11 +150,11 @@ def add_kernel(library: Any, name: str, decorate: Callable[[Callable[..., Any]],
 
     BackendSelect lies below autograd, tracing and tensor subclasses, and unlike them is never skipped.
     """
-    op = getattr(getattr(torch.ops, library.ns), name).default
+    redispatch = getattr(getattr(torch.ops, library.ns), name).default._handle.redispatch_boxed
     below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
     def run(keys: Any, *args: object) -> Any:
-        return op.redispatch(keys & below, *args)
+        return redispatch(keys & below, *args)
 
     kernel = decorate(run)
     hide_from_compiler(kernel)

@@ -24,7 +24,11 @@ def reports_results() -> bool:
 
 def current(device: torch.device) -> int:
     """A number for the device's current stream, never 0."""
-    return int(torch.cuda.current_stream(device).cuda_stream) + (device.index or 0) + 1
+    return _number(torch.cuda.current_stream(device), device)
+
+
+def _number(stream: torch.cuda.Stream, device: torch.device) -> int:
+    return int(stream.cuda_stream) + (device.index or 0) + 1
 
 
 def capturing() -> bool:
@@ -41,7 +45,8 @@ class Mark(devices.Mark):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        self._event.record(torch.cuda.current_stream(device))
+        self._event.record(stream := torch.cuda.current_stream(device))
+        self.stream = _number(stream, device)
 
     def query(self) -> bool:
         with torch.cuda.device(self._device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 import weakref
 from collections import deque
@@ -16,11 +17,13 @@ import torch
 
 from rankwatch import State
 from rankwatch.record import After, Patches, Record, Recorder
-from rankwatch_torch import private, streams
+from rankwatch_torch import calls, private, streams
 from rankwatch_torch.private import c10d
 
 _MOST_OUTPUTS = 1024
 _MOST_ON_ONE_BUFFER = 16
+_FOR_EVER = (None, 0, timedelta())
+_is_open = operator.attrgetter("is_open")
 
 
 @dataclass(eq=False)
@@ -36,7 +39,7 @@ class Flight:
 
     @property
     def is_open(self) -> bool:
-        return any(record.is_open for record in self.records)
+        return any(map(_is_open, self.records))
 
     def probe(self) -> State | None:
         future = self.future
@@ -53,6 +56,8 @@ class Flight:
 
 class Works:
     def __init__(self, recorder: Recorder) -> None:
+        self.collect: Callable[[], None] = lambda: None
+        """Has the compiled kernel hand over the calls that it still follows."""
         self._recorder = recorder
         self._flights: dict[int, Flight] = {}
         self._by_output: dict[int, list[Flight]] = {}
@@ -74,38 +79,44 @@ class Works:
             patches.wrap(c10d.Work, name, functools.partial(self._method, name, self._recorder.shield(observe)))
         self._recorder.each_tick.append(self._tidy)
 
-    def launched(self, flight: Flight, work: Any, outputs: Iterable[torch.Tensor] = ()) -> None:
+    def launched(self, flight: Flight, work: Any, outputs: Iterable[int] = (), thread: int = 0) -> None:
         """`work` is None for a synchronous NCCL call, which is ordered on the current stream."""
-        self.unpin()
+        thread = thread or threading.get_ident()
+        self.unpin(thread)
         fence = 0
         if work is not None:
             flight.future = self._future(flight, work)
             key = id(work)
             flight.work = weakref.ref(work, lambda _: self._forget(key))
-            self._flights[key], self._pins[threading.get_ident()] = flight, work
-            for address in set(map(_address, outputs)) - {0}:
+            self._flights[key], self._pins[thread] = flight, work
+            for address in filter(None, outputs):
                 earlier = self._by_output.get(address, [])[-_MOST_ON_ONE_BUFFER:]
-                self._by_output[address] = [*(other for other in earlier if other.is_open), flight]
+                self._by_output[address] = [one for one in earlier if one is not flight and one.is_open] + [flight]
         elif flight.device:
-            flight.mark, fence = streams.Mark(flight.device), streams.current(flight.device)
+            flight.mark = streams.Mark(flight.device)
+            fence = flight.mark.stream
         for record in flight.records:
             if work is None and not flight.device:
                 self._recorder.finish(record)
             else:
                 self._recorder.started(record, flight.probe, waits_seen=work is not None, fence=fence)
 
-    def unpin(self) -> None:
-        self._pins.pop(threading.get_ident(), None)
-        self._old_pins.pop(threading.get_ident(), None)
+    def unpin(self, thread: int = 0) -> None:
+        thread = thread or threading.get_ident()
+        self._pins.pop(thread, None)
+        self._old_pins.pop(thread, None)
 
     def wait_for_output(self, _keys: object, tensor: torch.Tensor) -> After | None:
         """A functional collective is waited for through its output."""
+        self.collect()
         with private.plain_tensors():
-            return self._wait_for(self._by_output.pop(_address(tensor), []), timed=False)
+            address = next(iter(calls.addresses(tensor)), 0)
+        return self._wait_for(self._by_output.pop(address, []), timed=False)
 
     def _wait(self, work: Any, timeout: object = None, *_args: object, **_kwargs: object) -> After | None:
+        self.collect()
         flight = self._flights.get(id(work))
-        return self._wait_for([flight], timed=timeout not in (None, 0, timedelta())) if flight else None
+        return self._wait_for([flight], timed=timeout not in _FOR_EVER) if flight else None
 
     def _wait_for(self, flights: list[Flight], *, timed: bool) -> After:
         self.unpin()
@@ -134,6 +145,7 @@ class Works:
             flight.future = None
 
     def _look(self, work: Any) -> None:
+        self.collect()
         if flight := self._flights.get(id(work)):
             for record in flight.records:
                 self._recorder.expect_unseen_wait(record)
@@ -156,6 +168,7 @@ class Works:
 
     def _tidy(self) -> None:
         self._old_pins, self._pins = self._pins, {}
+        self.collect()
         while self._dropped:
             flight = self._dropped.popleft()
             for record in flight.records:
@@ -185,7 +198,3 @@ class Works:
         # method's name and the object as its first argument. That is why `Recorder.around` does not serve.
         method.__code__ = method.__code__.replace(co_name=name)
         return method
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if type(tensor) is torch.Tensor and tensor.layout is torch.strided else 0

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from rankwatch.backend import Backend, Connection, Declaration, Offer
     from rankwatch.exchange import Exchange
-    from rankwatch.record import Recorder
+    from rankwatch.record import Recipe, Recorder
     from rankwatch.snapshot import Snapshot
     from rankwatch.task import CommTask, GroupInfo
     from rankwatch.verdict import Verdict
@@ -66,6 +66,11 @@ def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
 @hookspec
 def rankwatch_uninstrument(framework: str) -> None:
     """Undo `rankwatch_instrument`. Called when that hook raised part of the way through."""
+
+
+@hookspec
+def rankwatch_recipe() -> Recipe | None:
+    """Say how to build this adapter's compiled module, without importing its framework. `Recorder.load` loads it."""
 
 
 @hookspec

@@ -10,6 +10,7 @@ import click
 from rankwatch.cli import console
 from rankwatch.hookspecs import API_VERSION, hookimpl
 from rankwatch.plugins import IN_RANKS, Plugins
+from rankwatch.record.compiled import LEDGER, build
 from rankwatch.text import printable
 
 RANKWATCH_API = 1
@@ -19,10 +20,13 @@ RANKWATCH_API = 1
 @click.option("--json", "as_json", is_flag=True, help="Print them as JSON.")
 @click.pass_obj
 def list_plugins(tools: Plugins, as_json: bool) -> None:
-    """List the installed plugins, and why any is switched off."""
-    found = [*Plugins(IN_RANKS, console.warn).load().found.values(), *tools.found.values()]
+    """List the installed plugins and why any is switched off, and say which recorder a job would get."""
+    in_ranks = Plugins(IN_RANKS, console.warn).load()
+    recorders = _recorders(in_ranks)
+    found = [*in_ranks.found.values(), *tools.found.values()]
     if as_json:
-        click.echo(json.dumps({"format": 1, "api": API_VERSION, "plugins": list(map(asdict, found))}, indent=2))
+        listed = {"format": 1, "api": API_VERSION, "plugins": list(map(asdict, found)), "recorders": recorders}
+        click.echo(json.dumps(listed, indent=2))
         return
     rows = [("NAME", "FROM", "RUNS", "HOOKS")]
     for info in found:
@@ -34,6 +38,23 @@ def list_plugins(tools: Plugins, as_json: bool) -> None:
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
     for row in rows:
         click.echo(printable("  ".join(map(str.ljust, row, widths))).rstrip())
+    click.echo()
+    for one in recorders:
+        click.echo(printable(f"Recorder for {one['for']}: {one['in_use']} ({one['why']})"))
+
+
+def _recorders(plugins: Plugins) -> list[dict[str, str]]:
+    """An adapter's module is of no use without the core's."""
+    return [
+        {
+            "module": recipe.module,
+            "for": recipe.against or "the journal",
+            "in_use": "python" if obstacle else "compiled",
+            "why": obstacle or f"built as {recipe.path}",
+        }
+        for recipe in build.recipes(plugins)
+        for obstacle in [build.obstacle(recipe) or build.obstacle(LEDGER)]
+    ]
 
 
 @hookimpl

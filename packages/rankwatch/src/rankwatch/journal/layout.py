@@ -7,10 +7,11 @@ import struct
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from rankwatch import ops
 from rankwatch.stack import Raised, Stack
-from rankwatch.task import Call, CommTask, GroupInfo, Label, State
+from rankwatch.task import OPEN, Call, CommTask, GroupInfo, Label, State, route
 
 FORMAT = 2
 FORMATS = (1, 2)
@@ -47,8 +48,15 @@ class Block:
 IDENTITY = Block("8sI")  # magic, format
 PROGRESS = Block("QQQII")  # revision, tasks issued, bytes of notes, channels in use, flags
 PULSE = Block("dQi")  # time of the last poll, revision at which threads were counted, free threads
-HEAD = Block("I12siiqQI")  # group, backend, source, destination, tag, seq, digest
-SLOT = Block("QQIIIH24s12s16s12sqiiqQIIdBBIddQQQI")  # see Record.pack
+CHANNEL = struct.Struct("<I12siiq")  # group, backend, source, destination, tag
+HEAD = Block(f"{CHANNEL.format[1:]}QI")  # seq, digest
+ARGUMENTS = struct.Struct("<H24s12s16s12sqiiq")  # see form
+_SLOT = "QQIII{}QIIdBBIddQQQI"  # see Record.pack
+SLOT = Block(_SLOT.format(ARGUMENTS.format[1:]))
+
+# The same two, for a writer that has the parts which never change packed already.
+FORMED_HEAD = Block(f"{CHANNEL.size}sQI")
+_FORMED_SLOT = Block(_SLOT.format(f"{ARGUMENTS.size}s"))
 
 PROGRESS_AT = 64
 PULSE_AT = 128
@@ -59,6 +67,32 @@ RING_SIZE = SPLITS_AT + SPLITS_SIZE
 
 CallSite = tuple[Stack, Raised | None]
 NO_SITE: CallSite = ((), None)
+
+
+class Form(NamedTuple):
+    """All that follows from a call's arguments. The compiled ledger reads the fields by their position."""
+
+    call: Call
+    backend: str
+    group: int
+    world: int
+    arguments: bytes
+    channel: bytes
+    """Empty for a call that gets no sequence number."""
+    signature: bytes
+    splits: bytes
+    is_tagged: bool
+    is_teardown: bool
+
+
+def form(world: int, rank: int, group: int, backend: str, call: Call, numbered: bool) -> Form:
+    names = (call.op.encode(), backend.encode(), call.dtype.encode(), call.reduce_op.encode())
+    return Form(
+        call, backend, group, world,
+        ARGUMENTS.pack(world, *names, call.count, call.root, call.peer, call.tag),
+        CHANNEL.pack(group, names[1], *route(rank, call.op, call.peer, call.tag)) if numbered and group else b"",
+        ops.signature(call).encode(), _pack_splits(call), bool(call.tag), call.op == "destroy",
+    )  # fmt: skip
 
 
 @dataclass(slots=True, eq=False)
@@ -88,10 +122,12 @@ class Record:
     fence_stream: int = 0
     fence_index: int = 0
     wait_site: int = 0
+    arguments: bytes = b""
+    channel: bytes = b""
 
     @property
     def is_open(self) -> bool:
-        return self.state is State.ISSUED or self.state is State.STARTED
+        return self.state in OPEN
 
     @property
     def is_over(self) -> bool:
@@ -102,11 +138,8 @@ class Record:
         return bool(self.flags & BLOCKED)
 
     def pack(self) -> bytes:
-        call = self.call
-        return SLOT.pack(
-            self.index, self.seq, self.digest, self.group, self.site, self.world,
-            call.op.encode(), self.backend.encode(), call.dtype.encode(), call.reduce_op.encode(),
-            call.count, call.root, call.peer, call.tag, *self.splits, self.issued_at,
+        return _FORMED_SLOT.pack(
+            self.index, self.seq, self.digest, self.group, self.site, self.arguments, *self.splits, self.issued_at,
             STATES.index(self.state), self.flags, self.thread, self.awaited_at, self.changed_at,
             self.stream, self.fence_stream, self.fence_index, self.wait_site,
         )  # fmt: skip
@@ -116,14 +149,15 @@ def name(field: bytes) -> str:
     return field.rstrip(b"\0").decode(errors="replace")
 
 
-def pack_extras(call: Call, labels: bytes) -> bytes:
+def _pack_splits(call: Call) -> bytes:
+    if not call.send_splits:
+        return b""
+    send, recv = (splits[:1] if len(set(splits)) == 1 else splits for splits in (call.send_splits, call.recv_splits))
+    return struct.pack(f"<{1 + len(send) + len(recv)}q", len(send), *send, *recv)
+
+
+def pack_extras(labels: bytes, splits: bytes) -> bytes:
     """Labels are JSON after their negated length. Splits follow the count of those that are sent."""
-
-    def short(splits: tuple[int, ...]) -> tuple[int, ...]:
-        return splits[:1] if len(set(splits)) == 1 else splits
-
-    send, recv = short(call.send_splits), short(call.recv_splits)
-    splits = struct.pack(f"<{1 + len(send) + len(recv)}q", len(send), *send, *recv) if send else b""
     return (struct.pack("<q", -len(labels)) + labels if labels else b"") + splits
 
 

@@ -61,6 +61,7 @@ class NotesWriter:
         self.size = 0
         self.tables = layout.Tables([], {}, {})
         self._frames: dict[Frame, int] = {}
+        self._shared: list[Frame] = []
         # Opened for each note: a job may close descriptors that it does not know, and reuse their numbers.
         self._path = path
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
@@ -90,8 +91,9 @@ class NotesWriter:
 
     def site(self, stack: Stack, handling: Raised | None) -> int:
         number = len(self.tables.sites) + 1
-        self._append("site", id=number, stack=self._stack(stack), handling=self._raised(handling))
-        self.tables.sites[number] = (stack, handling)
+        frames = self._stack(stack)
+        self._append("site", id=number, stack=frames, handling=self._raised(handling))
+        self.tables.sites[number] = (tuple(self._shared[frame] for frame in frames), handling)
         return number
 
     def exit(self, word: Exit) -> None:
@@ -105,6 +107,7 @@ class NotesWriter:
             first = len(self._frames)
             self._append("frames", first=first, frames=[(frame.file, frame.line, frame.function) for frame in new])
             self._frames.update((frame, number) for number, frame in enumerate(new, first))
+            self._shared += new
         return [self._frames[frame] for frame in stack]
 
     def _append(self, kind: str, **fields: object) -> None:

@@ -31,6 +31,8 @@ FROM_INSIDE = "attached"
 TOLD = ".told"
 """There, a rank writes this itself as a signal ends it."""
 WARNING = ".warning"
+BUILD = ".build"
+"""Left by a rank that lacks a compiled module."""
 LACKS = ".lacks"
 """Left by a Python that imports a framework and has no adapter for it."""
 

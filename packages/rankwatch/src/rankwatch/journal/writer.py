@@ -7,16 +7,36 @@ import os
 import zlib
 from dataclasses import dataclass
 
-from rankwatch import ops
 from rankwatch.journal import layout
-from rankwatch.journal.layout import HEAD, PROGRESS, PULSE, SLOT, Record
+from rankwatch.journal.layout import FORMED_HEAD, PROGRESS, PULSE, SLOT, Form, Record
 from rankwatch.journal.notes import NotesWriter
-from rankwatch.task import CommTask, route
 
-# Tags are the one kind of channel that a job can make without end. They leave room for the others.
-_TAGGED_CHANNELS = layout.CHANNELS - 1024
+TAGGED_CHANNELS = layout.CHANNELS - 1024
+"""Tags are the one kind of channel that a job can make without end. They leave room for the others."""
 
-_Key = tuple[int, str, int, int, int]
+_PROGRESS = slice(layout.PROGRESS_AT, layout.PROGRESS_AT + PROGRESS.size)
+
+
+def create(path: str) -> mmap.mmap:
+    """An empty ring, at revision 1. It is real zeros: a store into a hole dies with SIGBUS when the disk is full."""
+    draft = path + ".new"
+    try:
+        with open(draft, "x+b") as file:
+            file.write(layout.IDENTITY.pack(layout.MAGIC, layout.FORMAT).ljust(layout.RING_SIZE, b"\0"))
+            file.flush()
+            ring = mmap.mmap(file.fileno(), layout.RING_SIZE)
+    except OSError:
+        if os.path.exists(draft):
+            os.unlink(draft)
+        raise
+    ring[_PROGRESS] = PROGRESS.pack(1, 0, 0, 0, 0)
+    pulse(ring, 0.0, 0, -1)
+    os.rename(draft, path)
+    return ring
+
+
+def pulse(ring: mmap.mmap, polled_at: float, revision: int, free_threads: int) -> None:
+    ring[layout.PULSE_AT : layout.PULSE_AT + PULSE.size] = PULSE.pack(polled_at, revision, free_threads)
 
 
 @dataclass(slots=True)
@@ -28,40 +48,27 @@ class _Counter:
 
 
 class RingWriter:
-    def __init__(self, path: str, notes: NotesWriter) -> None:
-        self.revision = 0
+    def __init__(self, ring: mmap.mmap, notes: NotesWriter) -> None:
+        self.revision = 1
         self.issued = 0
+        self._map = ring
         self._notes = notes
         self._flags = 0
-        self._counters: dict[_Key, _Counter] = {}
+        self._counters: dict[bytes, _Counter] = {}
         self._owners: list[Record | None] = [None] * layout.SLOTS
         self._next_slot = 0
         self._next_split = 0
-        # Real zeros, not a sparse file: a store into a hole dies with SIGBUS when the disk is full.
-        draft = path + ".new"
-        try:
-            with open(draft, "x+b") as file:
-                file.write(layout.IDENTITY.pack(layout.MAGIC, layout.FORMAT).ljust(layout.RING_SIZE, b"\0"))
-                file.flush()
-                self._map = mmap.mmap(file.fileno(), layout.RING_SIZE)
-        except OSError:
-            if os.path.exists(draft):
-                os.unlink(draft)
-            raise
-        self.publish()
-        self.pulse(0.0, 0, -1)
-        os.rename(draft, path)
 
-    def add(self, record: Record, numbered: bool) -> None:
+    def add(self, record: Record, form: Form) -> None:
         """Give a new task its index, its sequence number and a slot."""
-        self.issued += 1
-        record.index = self.issued
-        if numbered and (counter := self._counter(record)):
+        record.index = self.issued = self.issued + 1
+        record.arguments, record.channel = form.arguments, form.channel
+        if form.channel and (counter := self._counters.get(form.channel) or self._open_channel(form)):
             record.previous_digest = counter.digest
             record.seq = counter.seq = counter.seq + 1
-            record.digest = counter.digest = zlib.crc32(ops.signature(record.call).encode(), counter.digest)
-        if record.call.send_splits or record.labels:
-            self._store_extras(record)
+            record.digest = counter.digest = zlib.crc32(form.signature, counter.digest)
+        if form.splits or record.labels:
+            self._store_extras(record, layout.pack_extras(record.labels, form.splits))
         record.slot = self._free_slot()
         self._owners[record.slot] = record
         self.update(record)
@@ -75,17 +82,16 @@ class RingWriter:
     def accept(self, record: Record) -> None:
         """Move the channel's head. It waits for the backend's consent, so that a head is never taken back."""
         if record.seq:
-            key = self._key(record)
-            counter = self._counters[key]
+            counter = self._counters[record.channel]
             if record.seq > counter.accepted:
                 counter.accepted = record.seq
-                self._write_head(key, counter.place, record.seq, record.digest)
+                self._write_head(record.channel, counter.place, record.seq, record.digest)
 
     def retract(self, record: Record) -> bool:
         """Take back a refused call's number. False where a later call has been numbered since."""
         seq, record.seq = record.seq, 0
         if seq:
-            counter = self._counters[self._key(record)]
+            counter = self._counters[record.channel]
             if counter.seq != seq:
                 return False
             counter.seq, counter.digest = seq - 1, record.previous_digest
@@ -96,41 +102,22 @@ class RingWriter:
         self.publish()
 
     def publish(self) -> None:
-        self.revision += 1
-        block = PROGRESS.pack(self.revision, self.issued, self._notes.size, len(self._counters), self._flags)
-        self._map[layout.PROGRESS_AT : layout.PROGRESS_AT + PROGRESS.size] = block
+        self.revision = revision = self.revision + 1
+        self._map[_PROGRESS] = PROGRESS.pack(revision, self.issued, self._notes.size, len(self._counters), self._flags)
 
-    def pulse(self, polled_at: float, revision: int, free_threads: int) -> None:
-        self._map[layout.PULSE_AT : layout.PULSE_AT + PULSE.size] = PULSE.pack(polled_at, revision, free_threads)
+    def _open_channel(self, form: Form) -> _Counter | None:
+        place = len(self._counters)
+        if place >= (TAGGED_CHANNELS if form.is_tagged else layout.CHANNELS):
+            self._flags |= layout.OVERFLOWED
+            return None
+        self._write_head(form.channel, place, 0, 0)
+        return self._counters.setdefault(form.channel, _Counter(place))
 
-    def task(self, record: Record) -> CommTask:
-        fields = SLOT.unpack(record.pack())
-        assert fields is not None
-        return self._notes.tables.task(fields, memoryview(self._map)[layout.SPLITS_AT :])
+    def _write_head(self, channel: bytes, place: int, seq: int, digest: int) -> None:
+        at = layout.HEADS_AT + place * FORMED_HEAD.size
+        self._map[at : at + FORMED_HEAD.size] = FORMED_HEAD.pack(channel, seq, digest)
 
-    def _key(self, record: Record) -> _Key:
-        call = record.call
-        rank = self._notes.tables.ranks[record.world]
-        return (record.group, record.backend, *route(rank, call.op, call.peer, call.tag))
-
-    def _counter(self, record: Record) -> _Counter | None:
-        key = self._key(record)
-        counter = self._counters.get(key)
-        if counter is None:
-            place = len(self._counters)
-            if place >= (_TAGGED_CHANNELS if record.call.tag else layout.CHANNELS):
-                self._flags |= layout.OVERFLOWED
-                return None
-            self._write_head(key, place, 0, 0)
-            counter = self._counters[key] = _Counter(place)
-        return counter
-
-    def _write_head(self, key: _Key, place: int, seq: int, digest: int) -> None:
-        at = layout.HEADS_AT + place * HEAD.size
-        self._map[at : at + HEAD.size] = HEAD.pack(key[0], key[1].encode(), *key[2:], seq, digest)
-
-    def _store_extras(self, record: Record) -> None:
-        packed = layout.pack_extras(record.call, record.labels)
+    def _store_extras(self, record: Record, packed: bytes) -> None:
         if len(packed) <= layout.SPLITS_SIZE:
             start = self._next_split if self._next_split + len(packed) <= layout.SPLITS_SIZE else 0
             self._next_split = start + len(packed)

@@ -1,8 +1,19 @@
 """What runs inside a rank. It imports the standard library and pluggy only."""
 
 from rankwatch.journal.layout import Record
+from rankwatch.record.compiled import Recipe
 from rankwatch.record.patches import Patches, by_name
 from rankwatch.record.recorder import After, GroupHandle, Recorder
 from rankwatch.record.threads import current_frames, start_chore
 
-__all__ = ["After", "GroupHandle", "Patches", "Record", "Recorder", "by_name", "current_frames", "start_chore"]
+__all__ = [
+    "After",
+    "GroupHandle",
+    "Patches",
+    "Recipe",
+    "Record",
+    "Recorder",
+    "by_name",
+    "current_frames",
+    "start_chore",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import sys
 import threading
 import time
@@ -15,16 +16,16 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from rankwatch.errors import CommError
-from rankwatch.journal import layout, spool
-from rankwatch.journal.layout import Record
+from rankwatch.journal import layout, spool, writer
+from rankwatch.journal.layout import Form, Record
 from rankwatch.journal.notes import Join
-from rankwatch.journal.writer import RingWriter
 from rankwatch.plugins import Plugins, raised_by_signal_handler
-from rankwatch.record import labels, threads
+from rankwatch.record import compiled, threads
+from rankwatch.record.ledger import Ledger
 from rankwatch.record.monitor import Monitor
 from rankwatch.record.process import ProcessFiles, digest
 from rankwatch.record.sites import Sites, stack_of
-from rankwatch.task import Call, GroupInfo, State
+from rankwatch.task import Call, CommTask, GroupInfo, State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,6 +35,8 @@ Probe = Callable[[], State | None]
 
 After = Callable[[Any, BaseException | None], None]
 """Takes a call's result, or else the exception that it raised."""
+
+_MOST_FORMS = 1024
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,15 @@ class Recorder:
         """An adapter's chores for the monitor's thread, run before the probes."""
         self.before_join: list[Callable[[], None]] = []
         """What an adapter puts off until the process is a rank."""
+        self.on_change: list[Callable[[], None]] = []
+        """For an adapter that keeps forms: the world, a group or the ledger is no longer what it was."""
+        self.claims: dict[int, list[Record]] = {}
         self.natives: weakref.WeakKeyDictionary[Any, GroupHandle] = weakref.WeakKeyDictionary()
         """The framework's groups that the collectives API has made and declared."""
         self._folder = folder
         self._plugins = plugins
         self._clock = clock
-        self._observed = plugins.implements("rankwatch_task_issued") or plugins.implements("rankwatch_task_finished")
+        self.is_observed = plugins.implements("rankwatch_task_issued") or plugins.implements("rankwatch_task_finished")
         self.conclude = self.shield(lambda after, result, error: after and after(result, error))
         self.safely = self.shield(lambda action, argument: action(argument))
         self._reset()
@@ -74,22 +80,27 @@ class Recorder:
     def _reset(self) -> None:
         self.files: ProcessFiles | None = None
         self.monitor = Monitor(self.shield(self.tick))
-        self.last_call = 0
-        """The index of the last call that was no teardown."""
         self._lock = threading.RLock()  # reentrant: a signal handler may make a call in the middle of another
-        self._ring: RingWriter | None = None
+        self.ledger: Ledger | None = None
+        self._ring: mmap.mmap | None = None
+        self._forms: dict[object, Form] = {}
         self._world: int | None = None
         self._groups: dict[int, GroupHandle] = {}
         self.place: tuple[int, int] | None = None
         """Its rank and the size of its world."""
         self._default: GroupHandle | None = None
         self._held: set[int] = set()
-        self._claims: dict[int, list[Record]] = {}
+        self.claims.clear()
         self._uncounted: set[int] = set()
         self._generations: Counter[str] = Counter()
         self._probes: dict[Record, Probe] = {}
-        self._waiting: dict[Record, int] = {}
         self._ticked_at_revision = 0
+        self._changed()
+
+    def _changed(self) -> None:
+        self._forms = {}
+        for forget in self.on_change:
+            forget()
 
     # Safety
 
@@ -124,7 +135,8 @@ class Recorder:
                 except BaseException as error:
                     self.conclude(after, None, error)
                     raise
-                self.conclude(after, result, None)
+                if after:
+                    self.conclude(after, result, None)
                 return result
 
             return wrapper
@@ -134,9 +146,10 @@ class Recorder:
     def give_up(self, error: BaseException | None = None) -> None:
         self.enabled = False
         self._probes.clear()
-        if self._ring:
+        self._changed()
+        if self.ledger:
             with self._lock:
-                self._ring.give_up()
+                self.ledger.give_up()
         if isinstance(error, OSError):
             self.warn(f"cannot write a journal in {self._folder} ({error.strerror or error}); the job runs unwatched")
         elif error is not None:
@@ -152,7 +165,12 @@ class Recorder:
 
     @property
     def issued(self) -> int:
-        return self._ring.issued if self._ring else 0
+        return self.ledger.issued if self.ledger else 0
+
+    @property
+    def last_call(self) -> int:
+        """The index of the last call that was no teardown."""
+        return self.ledger.last_call if self.ledger else 0
 
     @property
     def joined(self) -> bool:
@@ -162,7 +180,7 @@ class Recorder:
         """Make this process known before it joins a world, so that one which never does has a name and a stack."""
         if self.files is None:
             self.files = ProcessFiles(self._folder)
-            self._sites = Sites(self.files.notes, self.is_comm_error)
+            self._sites = Sites(self.files.notes, self.is_comm_error, self._lock)
         return self.files
 
     def forked(self) -> None:
@@ -182,11 +200,25 @@ class Recorder:
         for prepare in self.before_join:
             prepare()
         with self._lock:
-            self._ring = self._ring or RingWriter(files.stem + spool.RING, files.notes)
+            self.ledger = self.ledger or self._open_ledger(files)
             self.monitor.start()
             self._generations.clear()
             join = Join(digest(rendezvous), rank, size, self._clock(), self.monitor.native_id)
             self._world, self.place = files.notes.join(join), (rank, size)
+        self._changed()
+
+    def _open_ledger(self, files: ProcessFiles) -> Ledger:
+        self._ring = writer.create(files.stem + spool.RING)
+        main_thread = threading.main_thread().ident or 0
+        parts = (self._ring, files.notes, self._clock, self.shield(self._sites.here), main_thread)
+        if module := self.load(compiled.LEDGER):
+            return compiled.ledger(module, *parts)
+        return Ledger(*parts, self._lock)
+
+    def load(self, recipe: compiled.Recipe) -> Any:
+        """A compiled module, or else None, and then the watcher builds it for later jobs."""
+        loaded = [compiled.load_or_request(one, self._folder) for one in (compiled.LEDGER, recipe)]
+        return loaded[0] and loaded[1]
 
     def enter(self, rendezvous: object, rank: int, size: int) -> GroupHandle:
         """The default group of a world that this process joins, unless the API or an adapter has done so."""
@@ -211,6 +243,7 @@ class Recorder:
                 self.announce().notes.leave(self._world, self._clock(), failed)
                 self._groups.clear()
                 self._world = self.place = None
+            self._changed()
 
     def declare(
         self,
@@ -245,11 +278,12 @@ class Recorder:
 
     def close(self, *groups: GroupHandle) -> None:
         """Promise that this rank makes no further call on these groups."""
-        assert self._ring
+        assert self.ledger
         with self._lock:
             closing = [group for group in groups if self._groups.pop(group.number, None)]
-            self.announce().notes.close([group.number for group in closing], self._clock(), self._ring.issued)
-            self._ring.publish()
+            self.announce().notes.close([group.number for group in closing], self._clock(), self.ledger.issued)
+            self.ledger.publish()
+        self._changed()
         for group in closing:
             if group.rank in group.info.members:
                 self._plugins.call("rankwatch_group_destroyed", group=group.info)
@@ -257,10 +291,10 @@ class Recorder:
     def stop_counting(self, group: GroupHandle) -> None:
         """Admit that a group carries calls which cannot be seen."""
         with self._lock:
-            if self._ring and group.number not in self._uncounted:
+            if self.ledger and group.number not in self._uncounted:
                 self._uncounted.add(group.number)
                 self.announce().notes.uncounted(group.number)
-                self._ring.publish()
+                self.ledger.publish()
 
     # Tasks
 
@@ -268,19 +302,19 @@ class Recorder:
     def claim(self) -> Iterator[list[Record]]:
         """Collect the records that this thread begins. The collectives API takes them from there."""
         thread = threading.get_ident()
-        outer, self._claims[thread] = self._claims.get(thread), []
+        outer, self.claims[thread] = self.claims.get(thread), []
         try:
-            yield self._claims[thread]
+            yield self.claims[thread]
         finally:
             if outer is None:
-                self._claims.pop(thread, None)
+                self.claims.pop(thread, None)
             else:
-                self._claims[thread] = outer
+                self.claims[thread] = outer
 
     @property
     def is_claimed(self) -> bool:
         """Whether an adapter should say no more of the call that it has just begun."""
-        return bool(self._claims) and threading.get_ident() in self._claims
+        return bool(self.claims) and threading.get_ident() in self.claims
 
     def begin(
         self,
@@ -295,23 +329,37 @@ class Recorder:
         on_behalf_of: FrameType | None = None,
     ) -> Record:
         """Record a call before it is made. The thread counts as blocked in it until the next word on it."""
-        assert self._ring and self._world is not None
-        now, thread = self._clock(), threading.get_native_id()
-        flags = layout.BLOCKED | self._thread_flag(thread) | batched * layout.BATCHED | timed * layout.TIMED
-        with self._lock:
-            site = self._sites.here(on_behalf_of)
-            record = Record(self._world, group.number if group else 0, backend, call, site, now, thread, flags, stream)
-            record.awaited_at = record.changed_at = now
-            record.labels = labels.current.packed
-            self._waiting[record] = threading.get_ident()
-            self._ring.add(record, numbered and group is not None)
-            if call.op != "destroy":
-                self.last_call = record.index
-        if self.is_claimed:
-            self._claims[threading.get_ident()].append(record)
-        if self._observed:
-            self._plugins.call("rankwatch_task_issued", task=self._ring.task(record))
+        assert self.ledger
+        flags = (layout.BATCHED if batched else 0) | (layout.TIMED if timed else 0)
+        record = self.ledger.begin(self.form(group, backend, call, numbered), flags, stream, on_behalf_of)
+        if self.claims and self.is_claimed:
+            self.claims[threading.get_ident()].append(record)
+        if self.is_observed:
+            self._plugins.call("rankwatch_task_issued", task=self._task(record))
         return record
+
+    def form(self, group: GroupHandle | None, backend: str, call: Call, numbered: bool) -> Form:
+        """What the ledger needs of a call. A loop makes the same few again and again."""
+        assert self._world is not None and self.place
+        number, forms = group.number if group else 0, self._forms
+        key = (
+            number, backend, numbered, call.op, call.dtype, call.count, call.reduce_op, call.root, call.peer, call.tag
+        )  # fmt: skip
+        form = None if call.send_splits else forms.get(key)
+        if form is None:
+            form = layout.form(
+                self._world,
+                self.place[0],
+                number,
+                backend,
+                Call(*key[3:], call.send_splits, call.recv_splits),
+                numbered,
+            )
+            if len(forms) >= _MOST_FORMS:
+                forms.clear()
+            if not call.send_splits:  # which are as long as the group, and seldom the same twice
+                forms[key] = form
+        return form
 
     def started(self, record: Record, probe: Probe | None, *, waits_seen: bool, fence: int = 0) -> None:
         """The call has returned, and its task runs on.
@@ -319,60 +367,41 @@ class Recorder:
         Without a probe its completion is unobserved. Unless `waits_seen`, the rank is taken to wait for it from
         now on. `fence` is the stream whose later work runs after it.
         """
-        with self._lock:
-            if not record.is_open:
-                return
+        # A forked child has no ledger, and may still wait on its parent's task.
+        if self.ledger and self.ledger.start(record, probe is not None, waits_seen, fence):
             if probe:
                 self._probes[record] = probe
-            if waits_seen:
-                record.awaited_at = 0.0
-            self._fence(record, fence)
-            self._change(record, State.STARTED if probe else State.UNOBSERVED)
-        if not probe:
-            self._tell_finished(record)
+            elif self.is_observed:
+                self._tell_finished(record)
 
     def expect_unseen_wait(self, record: Record) -> None:
         """The caller has taken a handle on the task, such as a future, whose waits cannot be seen."""
-        with self._lock:
-            if self._ring and not record.awaited_at:
-                record.awaited_at = self._clock()
-                self._ring.update(record)
+        if self.ledger:
+            self.ledger.expect_unseen_wait(record)
 
     def waiting(self, record: Record, *, timed: bool = False) -> None:
         """This thread is about to wait for the task."""
-        with self._lock:
-            if self._ring and (record.is_open or record.state is State.UNOBSERVED):
-                record.thread = threading.get_native_id()
-                record.flags &= layout.BATCHED
-                record.flags |= layout.BLOCKED | self._thread_flag(record.thread) | timed * layout.TIMED
-                record.awaited_at = record.awaited_at or self._clock()
-                self._waiting[record] = threading.get_ident()
-                self._ring.update(record)
+        if self.ledger:
+            self.ledger.waiting(record, layout.TIMED if timed else 0)
 
     def waited(self, record: Record, *, fence: int = 0) -> None:
         """The wait is over, and does not show that the task is."""
-        with self._lock:
-            if record in self._waiting:
-                self._fence(record, fence)
-                self._change(record, record.state)
+        if self.ledger:
+            self.ledger.waited(record, fence)
 
     def finish(self, record: Record, state: State = State.FINISHED) -> None:
-        with self._lock:
-            was_open = record.is_open
-            if was_open or record.state is State.UNOBSERVED:
-                self._probes.pop(record, None)
-                self._change(record, state)
-        if was_open:
+        self._probes.pop(record, None)
+        if self.ledger and self.ledger.finish(record, state) and self.is_observed:
             self._tell_finished(record)
 
     def fail(self, record: Record, error: BaseException) -> None:
         """The call or a wait for it raised. A call that raises over its own arguments has sent nothing."""
-        assert self._ring
+        assert self.ledger
         if self.is_comm_error(error):
             self.finish(record, State.FAILED)
         elif record.state is State.ISSUED and isinstance(error, Exception) and not raised_by_signal_handler(error):
             with self._lock:
-                if not self._ring.retract(record):
+                if not self.ledger.retract(record):
                     self.announce().notes.uncounted(record.group)
             self.finish(record, State.ABORTED)
         else:
@@ -387,49 +416,36 @@ class Recorder:
 
     def tick(self) -> None:
         """Poll the open tasks; and, if nothing has moved since the last tick, count the threads that could."""
-        assert self._ring and self.files
+        ledger = self.ledger
+        assert ledger and self._ring and self.files
         for chore in self.each_tick:
             chore()
         for record, probe in self._probes.copy().items():
-            if state := probe():
+            if not record.is_open:  # another thread ended it just as it started
+                self._probes.pop(record, None)
+            elif state := probe():
                 self.finish(record, state)
-        with self._lock:
-            still = self._waiting and self._ring.revision == self._ticked_at_revision
-            if still:
-                self._note_wait_sites(self._ring)
-            revision, waiting = self._ring.revision, set(self._waiting.values())
-        self._ring.pulse(self._clock(), revision, threads.free_threads(waiting) if still else -1)
+        if still := ledger.revision == self._ticked_at_revision and ledger.waits():
+            self._note_wait_sites(ledger)
+        with self._lock:  # the revision first: a count that is newer than its revision is never believed
+            revision, waiting = ledger.revision, {thread for _, thread in ledger.waits()}
+        writer.pulse(self._ring, self._clock(), revision, threads.free_threads(waiting) if still else -1)
         self._ticked_at_revision = revision
         self.files.answer()
         if spool.watcher_was_killed(self._folder):
             self.warn(f"the watcher is gone; the job runs on. If it hangs: rankwatch analyze {self._folder}")
 
-    def _note_wait_sites(self, ring: RingWriter) -> None:
+    def _note_wait_sites(self, ledger: Ledger) -> None:
         """Here, so that the waits that end soon cost no walk of the stack."""
-        for record, thread in list(self._waiting.items()):
-            if record.state is not State.ISSUED and not record.wait_site:
-                record.wait_site = self._sites.of(threads.current_frames().get(thread))
-                if record.wait_site:
-                    ring.update(record)
+        for record, thread in ledger.waits():
+            is_new = record.state is not State.ISSUED and not record.wait_site
+            if is_new and (site := self._sites.of(threads.current_frames().get(thread))):
+                ledger.note_wait_site(record, site)
 
-    def _thread_flag(self, thread: int) -> int:
-        return layout.MAIN_THREAD if thread == threading.main_thread().native_id else 0
-
-    def _fence(self, record: Record, stream: int) -> None:
-        if stream and not record.fence_stream:
-            record.fence_stream, record.fence_index = stream, self.issued + 1
-
-    def _change(self, record: Record, state: State) -> None:
-        if self._ring is None:
-            return  # a forked child that waits on its parent's task
-        if record.state is State.ISSUED:
-            self._ring.accept(record)
-        if state is not record.state:
-            record.state, record.changed_at = state, self._clock()
-        record.flags &= ~layout.BLOCKED
-        self._waiting.pop(record, None)
-        self._ring.update(record)
+    def _task(self, record: Record) -> CommTask:
+        fields = layout.SLOT.unpack(record.pack())
+        assert fields and self._ring
+        return self.announce().notes.tables.task(fields, memoryview(self._ring)[layout.SPLITS_AT :])
 
     def _tell_finished(self, record: Record) -> None:
-        if self._observed and self._ring:
-            self._plugins.call("rankwatch_task_finished", task=self._ring.task(record))
+        self._plugins.call("rankwatch_task_finished", task=self._task(record))

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 
 from rankwatch.journal.notes import NotesWriter
@@ -46,29 +47,30 @@ def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool
 
 
 class Sites:
-    def __init__(self, notes: NotesWriter, is_comm_error: Callable[[BaseException], bool]) -> None:
+    def __init__(
+        self, notes: NotesWriter, is_comm_error: Callable[[BaseException], bool], lock: AbstractContextManager[object]
+    ) -> None:
         self._notes = notes
+        self._lock = lock
         self._is_comm_error = is_comm_error
-        self._numbers: dict[tuple[object, ...], int] = {}
+        # By hashes of 64 bits, as the keys themselves would take 80 bytes a frame.
+        self._by_instructions: dict[int, int] = {}
+        self._by_lines: dict[int, int] = {}
         self._codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
 
-    def here(self, on_behalf_of: FrameType | None = None) -> int:
-        """The number of the caller's site, below `on_behalf_of` if that thread handed it the work. 0 is no site."""
-        here = sys._getframe(2)
-        key: list[object] = []
-        frame: FrameType | None
+    def here(self, here: FrameType | None, on_behalf_of: FrameType | None) -> int:
+        """The number of a caller's site, below `on_behalf_of` if that thread handed it the work. 0 is no site."""
+        key: list[int] = []
         for frame in (here, on_behalf_of):
             while frame is not None:
                 key += (id(frame.f_code), frame.f_lasti)
                 frame = frame.f_back
         error = sys.exc_info()[1]
         handling = None if error is None else describe(error, self._is_comm_error)
-        known = (*key, handling)
-        number = self._numbers.get(known)
-        if number is None:
-            if len(self._numbers) >= MOST_SITES:
-                return 0
-            number = self._numbers[known] = self._notes.site(stack_of(on_behalf_of) + stack_of(here), handling)
+        known = hash((*key, handling))
+        number = self._by_instructions.get(known, 0)
+        if not number and len(self._by_instructions) < MOST_SITES:
+            number = self._by_instructions[known] = self._number(stack_of(on_behalf_of) + stack_of(here), handling)
             for top in filter(None, (here, on_behalf_of)):
                 self._codes.update((id(frame.f_code), frame.f_code) for frame, _ in traceback.walk_stack(top))
         return number
@@ -76,7 +78,12 @@ class Sites:
     def of(self, frame: FrameType | None) -> int:
         """The number of another thread's site. What runs below the collectives API is a backend, and not the job."""
         frames = [f for f, _ in traceback.walk_stack(frame)] if frame else []
-        stack = stack_of(next((f for f in reversed(frames) if f.f_globals.get("__package__") == _API), frame))
-        if stack not in self._numbers and len(self._numbers) < MOST_SITES:
-            self._numbers[stack] = self._notes.site(stack, None)
-        return self._numbers.get(stack, 0)
+        outside = next((f for f in reversed(frames) if f.f_globals.get("__package__") == _API), frame)
+        return self._number(stack_of(outside), None)
+
+    def _number(self, stack: Stack, handling: Raised | None) -> int:
+        known = hash((stack, handling))
+        with self._lock:
+            if known not in self._by_lines and len(self._by_lines) < MOST_SITES:
+                self._by_lines[known] = self._notes.site(stack, handling)
+        return self._by_lines.get(known, 0)

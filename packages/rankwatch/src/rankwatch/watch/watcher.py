@@ -15,6 +15,7 @@ from rankwatch.verdict import Verdict
 from rankwatch.watch import policy
 from rankwatch.watch.archive import Archive
 from rankwatch.watch.attempt import identity
+from rankwatch.watch.builder import Builder
 from rankwatch.watch.cluster import shared_folder
 from rankwatch.watch.cluster.courier import Courier
 from rankwatch.watch.cluster.judge import Judge
@@ -72,6 +73,7 @@ class Watcher:
             self._kill_after if options.kill else None,
         )
         self._reporter = Reporter(self.watchdog)
+        self._builder = Builder(spool)
         self._on_top: Case | None = None
         self._relayed: object = None
         self._lacks_since: float | None = None
@@ -87,6 +89,7 @@ class Watcher:
         """Take a last look, and store the final verdicts."""
         self._stopping.set()
         self._thread.join(30)
+        self._builder.stop()
         if not self._thread.is_alive():
             self._guarded(lambda: self.watchdog.tick(last=True))
             self._guarded(lambda: self._report(last=True))
@@ -121,6 +124,7 @@ class Watcher:
         while not self._stopping.wait(pause) and not self._failure:
             before = time.thread_time()
             self._guarded(self._tick)
+            self._builder.tick()
             pause = min(max(_PERIOD, (time.thread_time() - before) / _DUTY), _LONGEST_PERIOD)
             is_pending = any(case.attempt.is_pending and not case.closed for case in self.watchdog.cases)
             if is_pending or self._courier.ruling.wants_parcels:

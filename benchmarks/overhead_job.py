@@ -1,0 +1,109 @@
+"""overhead_job.py gloo|nccl|paddle: a rank that does what each line of its input says, and answers with a number."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+KIND, RANK, SIZE = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+LAYERS, WIDTH, BATCH = 8, 512, 128
+CALLS = 200
+
+peers = [
+    subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, "RANK": str(rank)}, stdin=subprocess.PIPE)
+    for rank in range(1, SIZE if RANK == 0 else 0)
+]
+cores = sorted(os.sched_getaffinity(0))
+if KIND != "nccl":
+    os.sched_setaffinity(0, {cores[-1 - RANK % len(cores)]})  # or else the scheduler's choices drown the difference
+
+if KIND == "paddle":
+    os.environ.update(PADDLE_TRAINER_ID=str(RANK), PADDLE_CURRENT_ENDPOINT=f"127.0.0.1:{RANK + 1}")
+    import paddle as framework
+    import paddle.distributed as dist
+
+    dist.init_parallel_env()
+else:
+    import torch as framework
+    import torch.distributed as dist
+
+    if KIND == "nccl":
+        framework.cuda.set_device(RANK)
+        framework.set_default_device("cuda")
+    dist.init_process_group(KIND)
+
+synchronize = framework.cuda.synchronize if KIND == "nccl" else lambda: None
+tensor = framework.zeros([1])
+
+
+def below(frames: int) -> None:
+    """The frames are new for each call, as in a model's forward."""
+    if frames:
+        below(frames - 1)
+    else:
+        dist.all_reduce(tensor)
+
+
+def call(depth: str) -> float:
+    """The calling thread's CPU. The depth counts this script's frames."""
+    frames, start = int(depth) - 3, time.thread_time()
+    for _ in range(CALLS):
+        below(frames)
+    seconds = time.thread_time() - start
+    synchronize()
+    return seconds / CALLS
+
+
+@functools.cache
+def model(how: str) -> tuple[Any, Any]:
+    layers = [framework.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]
+    whole = framework.nn.Sequential(*layers)
+    if KIND == "paddle":
+        return framework.DataParallel(whole), framework.optimizer.SGD(1e-9, whole.parameters())
+    if how == "FSDP2":
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.init_device_mesh(tensor.device.type, (SIZE,))
+        for module in (*layers, whole):
+            fully_shard(module, mesh=mesh)
+    else:
+        whole = framework.nn.parallel.DistributedDataParallel(whole)
+    return whole, framework.optim.SGD(whole.parameters(), 1e-9)
+
+
+def step(how: str) -> float:
+    net, optimizer = model(how)
+    clear = optimizer.clear_grad if KIND == "paddle" else optimizer.zero_grad
+    for _ in range(2):  # the first warms the caches, and brings the ranks into step
+        start = time.perf_counter()
+        net(framework.ones([BATCH, WIDTH])).mean().backward()
+        optimizer.step()
+        clear()
+        synchronize()
+    return time.perf_counter() - start
+
+
+def started(_: str) -> float:
+    """Its CPU from the start of Python to the end of its first call."""
+    below(0)
+    return time.process_time()
+
+
+def memory(_: str) -> float:
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+ORDERS: dict[str, Callable[[str], float]] = {"call": call, "step": step, "started": started, "memory": memory}
+for line in sys.stdin:
+    for peer in peers:
+        os.write(peer.stdin.fileno(), line.encode())
+    name, _, argument = line.strip().partition(" ")
+    answer = ORDERS[name](argument)
+    if RANK == 0:
+        print(f"@{answer}", flush=True)
+for peer in peers:
+    peer.communicate()

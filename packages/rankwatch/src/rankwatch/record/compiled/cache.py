@@ -1,0 +1,120 @@
+"""Where a compiled module is kept, and how a rank loads it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+
+from rankwatch.journal import spool
+
+CHOICE = "RANKWATCH_RECORDER"
+FOLDER = "RANKWATCH_CACHE"
+
+_SEAL = hashlib.sha256().digest_size
+
+
+class Unavailable(Exception):
+    """Says why the Python recorder serves."""
+
+
+class NotBuilt(Unavailable):
+    pass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build one extension module. It is built once for each value of all this, and of the Python."""
+
+    module: str
+    sources: tuple[Path, ...]
+    """The file to compile, and then its own headers."""
+    flags: tuple[str, ...] = ()
+    against: str = ""
+    """The framework and its release, such as "torch 2.13.0"."""
+    build_id: str = ""
+    """Whatever tells two builds of that release apart."""
+    paths: tuple[str, ...] = ()
+    """Flags that only say where the framework is installed."""
+    prepare: Callable[[], object] = lambda: None
+    """Imports the libraries that the module links to."""
+    check: Callable[[ModuleType], object] = lambda _module: None
+    """Tries a new build, in a process of its own. One that raises or crashes is not kept."""
+
+    @property
+    def path(self) -> Path:
+        """Nodes that differ may share a home."""
+        platform = (sys.version, EXTENSION_SUFFIXES[0], os.confstr("CS_GNU_LIBC_VERSION"))
+        key = hashlib.sha256(ascii((platform, self.flags, self.against, self.build_id)).encode())
+        for source in self.sources:
+            key.update(source.read_bytes())
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return Path(os.environ.get(FOLDER) or Path(home, "rankwatch"), f"{self.module}-{key.hexdigest()[:16]}.so")
+
+
+def sealed(library: bytes) -> bytes:
+    return library + hashlib.sha256(library).digest()
+
+
+def read(recipe: Recipe) -> bytes:
+    """A library that is cut short would crash whoever loads it."""
+    if "t" in sys.abiflags:
+        raise Unavailable("this Python has no GIL, which is the compiled recorder's lock")
+    try:
+        stored = recipe.path.read_bytes()
+    except FileNotFoundError:
+        raise NotBuilt("it is not built yet") from None
+    except OSError as error:
+        raise Unavailable(f"cannot read it: {error}") from None
+    if sealed(stored[:-_SEAL]) != stored:
+        raise NotBuilt(f"{recipe.path} is damaged")
+    return stored[:-_SEAL]
+
+
+@functools.cache
+def load(recipe: Recipe) -> ModuleType:
+    return load_library(recipe, read(recipe))
+
+
+def load_library(recipe: Recipe, library: bytes) -> ModuleType:
+    """From memory: a mapped file that another node removes from a shared home would end the rank with SIGBUS."""
+    try:
+        descriptor = os.memfd_create(recipe.module)  # never closed: the linker knows a library by this number
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(library)
+        loader = ExtensionFileLoader(recipe.module, f"/proc/self/fd/{descriptor}")
+        module = module_from_spec(ModuleSpec(recipe.module, loader, origin=loader.path))
+        loader.exec_module(module)
+    except (AttributeError, ImportError, OSError) as error:
+        raise Unavailable(f"cannot load {recipe.path}: {error}") from error
+    return module
+
+
+def choice() -> str:
+    return os.environ.get(CHOICE) or "auto"
+
+
+def load_or_request(recipe: Recipe, folder: str) -> ModuleType | None:
+    if choice() == "python":
+        return None
+    if choice() not in ("auto", "compiled"):
+        spool.warn_once(folder, f"{CHOICE} is {choice()!r}, and not auto, compiled or python; it counts as auto")
+    try:
+        return load(recipe)
+    except Unavailable as reason:
+        if choice() == "compiled":
+            spool.warn_once(folder, f"the Python recorder serves in place of {recipe.module}: {reason}")
+        if isinstance(reason, NotBuilt):
+            word = os.fsencode(f"{recipe.module}\n{sys.executable}")
+            with contextlib.suppress(OSError):
+                Path(folder, f"{zlib.crc32(word):08x}{spool.BUILD}").write_bytes(word)
+        return None

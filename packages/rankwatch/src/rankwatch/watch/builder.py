@@ -1,0 +1,71 @@
+"""Building the compiled recorder beside a job that lacked it, for the next one."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rankwatch.journal import spool
+
+_DELAY = 60.0
+"""A job is busiest as it starts, and a shorter one would not see the build end."""
+_MEMORY = 4 << 30
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Builder:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._due = time.monotonic() + _DELAY
+        self._asked: set[Path] = set()
+        self._running: list[psutil.Popen] = []
+
+    def tick(self) -> None:
+        if self._folder is None or time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _DELAY
+        self._running = [process for process in self._running if process.poll() is None]
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            new = set(self._folder.glob(f"*{spool.BUILD}")) - self._asked
+            if new and not self._running and min(_room()) >= _MEMORY:
+                requests = {path: os.fsdecode(path.read_bytes()).split("\n", 1) for path in new}
+                python = min(python for _, python in requests.values())
+                modules = {path: module for path, (module, wanted) in requests.items() if wanted == python}
+                self._asked.update(modules)
+                self._start(python, *modules.values())
+
+    def stop(self) -> None:
+        self._due = math.inf
+        for process in self._running:
+            with contextlib.suppress(OSError, psutil.Error):
+                if process.is_running():
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait(1)
+
+    def _start(self, python: str, *modules: str) -> None:
+        env = {**os.environ, "TMPDIR": str(self._folder), spool.VARIABLE: ""}
+        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        command = [python, "-m", "rankwatch.record.compiled.build", *modules]
+        self._running.append(psutil.Popen(command, env=env, cwd=self._folder, start_new_session=True, **quiet))
+
+
+def _room() -> Iterator[int]:
+    """The memory left on the host and in each cgroup above the job. To overrun one can end all its processes."""
+    yield psutil.virtual_memory().available
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, place = line.split(":", 2)
+        names = ("max", "current") if not controllers else ("limit_in_bytes", "usage_in_bytes")
+        own = Path(place.lstrip("/"))
+        for folder in (own, *own.parents) if controllers in ("", "memory") else ():
+            with contextlib.suppress(OSError, ValueError):  # it has no limit
+                limit, used = (int((_CGROUPS / controllers / folder / f"memory.{name}").read_text()) for name in names)
+                yield limit - used

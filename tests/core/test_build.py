@@ -1,0 +1,130 @@
+"""Building the compiled recorder: once, safely, and never in a job's way."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import toys
+from watched import HASTY, RANKWATCH, Run, assert_healthy, rankwatch, until, watch
+
+from rankwatch.watch import builder
+
+SAYS_WHICH = toys.HEALTHY + "print('compiled' if 'rankwatch_ledger' in open('/proc/self/maps').read() else 'python')\n"
+EAGER = [
+    sys.executable,
+    "-c",
+    f"import rankwatch.watch.builder as b; b._DELAY = b._MEMORY = 0; exec(open({HASTY[1]!r}).read())",
+]
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch, built):
+    """An empty one, with no framework's module in the way."""
+    (tmp_path / "torch.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("RANKWATCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("RANKWATCH_RECORDER")
+    return tmp_path / "cache"
+
+
+def compiler(tmp_path, monkeypatch, script):
+    (tmp_path / "cxx").write_text(f"#!/bin/sh\necho >> {tmp_path}/compiles\n{script}\n")
+    (tmp_path / "cxx").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
+    return tmp_path / "compiles"
+
+
+def recorder():
+    (found,) = json.loads(rankwatch("plugins", "--json").stdout)["recorders"]
+    assert f"{found['in_use']} ({found['why']})" in rankwatch("plugins").stdout
+    return found["in_use"], found["why"]
+
+
+def served(tmp_path):
+    run = watch(tmp_path, toys.job(tmp_path, SAYS_WHICH, 1), env=toys.env())
+    assert_healthy(run)
+    return run.out.split()[-1]
+
+
+def test_many_builders_compile_once_and_a_damaged_build_is_never_loaded(tmp_path, monkeypatch, cache):
+    compiles = compiler(tmp_path, monkeypatch, 'exec c++ "$@"')
+    assert recorder() == ("python", "it is not built yet; run `rankwatch build`") and served(tmp_path) == "python"
+    builders = [subprocess.Popen([*RANKWATCH, "build"], stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    said = sorted(builder.communicate(timeout=120)[0].split(" built")[0] for builder in builders)
+    assert said == ["rankwatch_ledger is now", *["rankwatch_ledger was already"] * 2]
+    assert compiles.read_text() == "\n" and recorder()[0] == served(tmp_path) == "compiled"
+
+    monkeypatch.setenv("RANKWATCH_RECORDER", "python")
+    assert recorder() == ("python", "RANKWATCH_RECORDER is python") and served(tmp_path) == "python"
+    monkeypatch.delenv("RANKWATCH_RECORDER")
+    (library,) = cache.glob("*.so")
+    os.truncate(library, 5000)
+    assert "is damaged" in recorder()[1] and served(tmp_path) == "python"
+
+
+def test_watcher_builds_it_for_the_next_job(tmp_path, cache):
+    body = SAYS_WHICH + "while not os.path.exists('over'): time.sleep(0.05)"
+    with Run(tmp_path, toys.job(tmp_path, body, 2), env=toys.env(tmp_path), watcher=EAGER) as run:
+        until(lambda: list(cache.glob("*.so")), "build")
+        (tmp_path / "over").touch()
+        assert_healthy(run.wait())
+    assert run.out.count("python") == 2 and served(tmp_path) == "compiled"
+
+
+def test_job_never_waits_for_the_compiler_and_leaves_none_behind(tmp_path, monkeypatch, cache):
+    compiles = compiler(tmp_path, monkeypatch, "sleep 600")
+    body = f"while not os.path.exists({str(compiles)!r}): time.sleep(0.05)"
+    assert_healthy(watch(tmp_path, toys.job(tmp_path, body, 2), env=toys.env(tmp_path), watcher=EAGER))
+    assert not list(cache.glob("*.so")) and not list((tmp_path / "tmp").iterdir())
+
+
+def test_watcher_builds_nothing_where_memory_is_short(tmp_path, monkeypatch):
+    for folder in (tmp_path, tmp_path / "memory"):
+        folder.mkdir(exist_ok=True)
+        for name, size in (("max", 5), ("limit_in_bytes", 5), ("current", 3), ("usage_in_bytes", 3)):
+            (folder / f"memory.{name}").write_text(f"{size << 30}\n")
+    (tmp_path / "one.build").write_text(f"rankwatch_ledger\n{sys.executable}")
+    monkeypatch.setattr(builder, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(builder, "_DELAY", 0)
+    monkeypatch.setattr(builder.Builder, "_start", lambda *_: pytest.fail("it started the compiler"))
+    builder.Builder(tmp_path).tick()
+    assert 2 << 30 in builder._room()
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "logged"),
+    [
+        ("echo 'no such flag' >&2; exit 4", "the compiler ended with status 4", "no such flag"),
+        ('while [ "$1" != -o ]; do shift; done; echo junk > "$2"', "its trial ended with status 1", "cannot load"),
+    ],
+)
+def test_build_that_fails_says_why_and_the_watcher_does_not_repeat_it(
+    tmp_path, monkeypatch, cache, script, words, logged
+):
+    compiles = compiler(tmp_path, monkeypatch, script)
+    result = rankwatch("build")
+    (log,) = cache.glob("*.log")
+    assert result.returncode == 1 and words in result.stderr and logged in log.read_text()
+    assert recorder() == ("python", f"building it failed; see {log}") and not list(cache.glob("*.so"))
+    subprocess.run(
+        [sys.executable, "-m", "rankwatch.record.compiled.build", "rankwatch_ledger"], check=True, timeout=60
+    )
+    assert compiles.read_text() == "\n"
+
+
+def test_without_a_compiler_or_a_cache_the_python_recorder_serves(tmp_path, monkeypatch, cache):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "there is no no-such-compiler; install g++" in recorder()[1] and "install g++" in rankwatch("build").stderr
+    cache.touch()
+    assert "cannot read it" in recorder()[1] and served(tmp_path) == "python"
+
+
+@pytest.mark.parametrize(
+    ("choice", "words"), [("compiled", "it is not built yet"), ("fast", "not auto, compiled or python")]
+)
+def test_choice_that_cannot_be_met_gets_one_warning(tmp_path, cache, choice, words):
+    run = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env(RANKWATCH_RECORDER=choice))
+    (warning,) = run.warnings
+    assert words in warning and (run.status, run.verdict["cause"]) == (0, "none")
