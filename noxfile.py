@@ -9,7 +9,19 @@ nox.options.reuse_venv = "yes"
 
 PACKAGES = sorted(str(path.parent) for path in Path("packages").glob("*/pyproject.toml"))
 PLUGINS = sorted(str(path.parent) for path in Path("plugins").glob("*/pyproject.toml"))
-BENCHMARKS = ("latency", "idle", "overhead", "groups", "calls", "cluster", "stragglers", "dumps", "soak")
+BENCHMARKS = (
+    "latency",
+    "idle",
+    "overhead",
+    "overhead-paddle",
+    "overhead-nccl",
+    "groups",
+    "calls",
+    "cluster",
+    "stragglers",
+    "dumps",
+    "soak",
+)
 ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -39,9 +51,14 @@ def bench(session: nox.Session) -> None:
     """Run the named benchmarks, or all."""
     if unknown := set(session.posargs) - set(BENCHMARKS):
         session.error(f"no benchmark is called {', '.join(sorted(unknown))}. Choose from: {', '.join(BENCHMARKS)}")
-    install_with_torch(session)
-    for name in session.posargs or BENCHMARKS:
-        session.run("python", f"benchmarks/{name}.py", env=ON_ONE_MACHINE)
+    for name in session.posargs or [name for name in BENCHMARKS if name != "overhead-nccl"]:
+        script, _, kind = name.partition("-")
+        if kind == "paddle":
+            session.install("paddlepaddle==3.3.1", *PACKAGES)
+        else:
+            install_with_torch(session)
+        session.run("rankwatch", "build", silent=True)
+        session.run("python", f"benchmarks/{script}.py", *filter(None, [kind]), env=ON_ONE_MACHINE)
 
 
 @nox.session

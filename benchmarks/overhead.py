@@ -36,6 +36,7 @@ def job(recorder: str, ranks: int) -> Iterator[Ask]:
             "PADDLE_TRAINERS_NUM": ranks,
             "PADDLE_MASTER": f"127.0.0.1:{port}",
         }
+    env["MALLOC_MMAP_THRESHOLD_"] = env["MALLOC_TRIM_THRESHOLD_"] = 1 << 30  # or page faults drown a step's difference
     env["TORCH_FR_BUFFER_SIZE"] = 2000 if recorder == "Flight Recorder" else 0
     command = [sys.executable, str(Path(__file__).resolve().with_name("overhead_job.py")), KIND]
     if recorder in ("compiled", "python"):
@@ -68,7 +69,7 @@ def in_turns(recorder: str, ranks: int, orders: Sequence[str], turns: int) -> li
         found = []
         for order in orders:
             answers: dict[Ask, list[float]] = {bare: [], other: []}
-            for turn in range(turns * 5 // 4):
+            for turn in range(turns * 3 // 2):  # the first third warms up, until the rings have wrapped
                 for ask in (bare, other) if turn % 2 else (other, bare):
                     answers[ask].append(ask(order))
             alone, recorded = (answers[ask][-turns:] for ask in (bare, other))
@@ -82,7 +83,7 @@ def spread(values: Sequence[float], scale: float, unit: str) -> str:
 
 
 def row(title: str, bare: str, cells: Sequence[str]) -> None:
-    print(f"{title:22}{bare:>10}{''.join(f'{cell:>36}' for cell in cells)}", flush=True)
+    print(f"{title:24}{bare:>10}{''.join(f'{cell:>36}' for cell in cells)}", flush=True)
 
 
 def measured(
@@ -95,26 +96,30 @@ def measured(
         yield bare, [[pair[figure][1] for pair in column] for column in zip(*rounds, strict=True)]
 
 
+def can_run(ranks: int) -> bool:
+    return KIND != "nccl" or subprocess.check_output(["nvidia-smi", "--list-gpus"]).count(b"\n") >= ranks
+
+
 def calls() -> None:
-    orders = [f"call {depth}" for depth in DEPTHS]
-    ranks = 2 if KIND == "paddle" else 1  # Paddle makes no group of one
-    *figures, (size, grown) = measured(functools.partial(in_turns, ranks=ranks, orders=orders, turns=40), PAIRS)
-    for depth, (bare, added) in zip(DEPTHS, figures, strict=True):
-        peer = statistics.median(added[0])
-        ratios = ("" if KIND == "paddle" else f", {statistics.median(one) / peer:.2f}x" for one in added)
-        cells = [spread(one, 1e6, "us") + ratio for one, ratio in zip(added, ratios, strict=True)]
-        row(f"a call, {depth} frames", f"{bare * 1e6:.1f} us", cells)
-    row("memory of a rank", f"{size / 1e6:.0f} MB", [spread(one, 1e-6, "MB") for one in grown])
+    for ranks, depths in ((1, DEPTHS), (2, (30,)))[: 1 + can_run(2)]:
+        orders = [f"call {depth}" for depth in depths]
+        *figures, (size, grown) = measured(functools.partial(in_turns, ranks=ranks, orders=orders, turns=42), PAIRS)
+        for depth, (bare, added) in zip(depths, figures, strict=True):
+            peer = statistics.median(added[0])
+            ratios = ("" if KIND == "paddle" else f", {statistics.median(one) / peer:.2f}x" for one in added)
+            cells = [spread(one, 1e6, "us") + ratio for one, ratio in zip(added, ratios, strict=True)]
+            row(f"{depth} frames, world of {ranks}", f"{bare * 1e6:.1f} us", cells)
+        row("memory of a rank", f"{size / 1e6:.0f} MB", [spread(one, 1e-6, "MB") for one in grown])
 
 
 def steps() -> None:
-    if KIND == "nccl" and subprocess.check_output(["nvidia-smi", "--list-gpus"]).count(b"\n") < 2:
-        return row("a step needs two GPUs", "", [])
+    if not can_run(2):
+        print("A step needs two GPUs.")
+        return
     ways = ["DataParallel"] if KIND == "paddle" else ["DDP", "FSDP2"]
-    figures = measured(functools.partial(in_turns, ranks=2, orders=[f"step {how}" for how in ways], turns=40), PAIRS)
+    figures = measured(functools.partial(in_turns, ranks=2, orders=[f"step {how}" for how in ways], turns=30), PAIRS)
     for how, (bare, added) in zip(ways, figures, strict=False):
         row(f"a {how} step", f"{bare * 1e3:.1f} ms", [spread(one, 100 / bare, "%") for one in added])
-    return None
 
 
 def start() -> None:
@@ -122,7 +127,13 @@ def start() -> None:
         with job(recorder, 2 if KIND == "paddle" else 1) as ask:
             return ask("started")
 
-    ((bare, added),) = measured(lambda recorder: [(alone := once("bare"), once(recorder) - alone)], 2 * PAIRS + 1)
+    def least() -> list[float]:
+        """Importing the framework varies by more than is being measured, and only ever upwards."""
+        starts = [[once(recorder) for recorder in ("bare", *RECORDERS)] for _ in range(3)]
+        return list(map(min, zip(*starts, strict=True)))
+
+    alone, *others = zip(*(least() for _ in range(PAIRS)), strict=True)
+    bare, added = statistics.median(alone), [list(map(float.__sub__, other, alone)) for other in others]
     row("start-up", f"{bare * 1e3:.0f} ms", [spread(one, 1e3, "ms") for one in added])
 
 

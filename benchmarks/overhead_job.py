@@ -37,6 +37,19 @@ else:
 
 synchronize = framework.cuda.synchronize if KIND == "nccl" else lambda: None
 tensor = framework.zeros([1])
+all_reduce = dist.all_reduce
+
+if KIND == "paddle" and SIZE == 1:  # Paddle makes no group of one, and its functions would pass such a group by
+    from rankwatch.record import attach
+
+    core = framework.base.core
+    store = core.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), True, 1, 30)
+    group = dist.collective.Group(0, 1, [0], core.ProcessGroupGloo.create(store, 0, 1, 1))
+    if attach.recorder:
+        attach.recorder.natives[group] = attach.recorder.enter("alone", 0, 1)
+
+    def all_reduce(tensor: Any) -> None:
+        group.process_group.all_reduce(tensor, core.ReduceOp.SUM, True).wait()
 
 
 def below(frames: int) -> None:
@@ -44,7 +57,7 @@ def below(frames: int) -> None:
     if frames:
         below(frames - 1)
     else:
-        dist.all_reduce(tensor)
+        all_reduce(tensor)
 
 
 def call(depth: str) -> float:

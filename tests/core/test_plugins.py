@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,3 +88,15 @@ def test_plugin_with_a_bad_hook_does_not_take_the_next_one_with_it(hooks):
     plugins.register(type("Good", (), good)(), "good")
     assert plugins.call("rankwatch_diagnose", snapshot=7) == [7]
     assert len(warnings) == 1 and "plugin bad" in warnings[0]
+
+
+def test_a_rank_imports_no_api_until_it_asks_and_then_finds_every_name():
+    code = """
+import sys, rankwatch.record.attach
+assert not {"rankwatch.comm", "rankwatch.snapshot"} & sys.modules.keys()
+assert set(rankwatch.__all__) <= set(dir(rankwatch)) and rankwatch.backend.Offer and not hasattr(rankwatch, "nothing")
+from rankwatch import *
+print(init.__module__, Verdict.__module__)
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
+    assert said.split() == ["rankwatch.comm.world", "rankwatch.verdict"]

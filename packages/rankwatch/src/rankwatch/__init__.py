@@ -1,8 +1,8 @@
 """Names the rank, line and cause when a distributed training job hangs."""
 
-from rankwatch.comm.group import Group, Recv, Send
-from rankwatch.comm.task import Task
-from rankwatch.comm.world import init
+import importlib
+from typing import TYPE_CHECKING
+
 from rankwatch.errors import (
     BackendNotFound,
     CommAborted,
@@ -16,14 +16,44 @@ from rankwatch.errors import (
     RankwatchError,
     Unsupported,
 )
-from rankwatch.exchange import Exchange
 from rankwatch.hookspecs import API_VERSION, Adapter, Dump, Report, hookimpl
-from rankwatch.record.inside import attach
 from rankwatch.record.labels import label
-from rankwatch.snapshot import Ending, Head, RankState, SilentNode, Snapshot, ThreadStack, Timings
 from rankwatch.stack import Frame, Raised
 from rankwatch.task import ANY, Call, Channel, CommTask, GroupInfo, State
-from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Straggler, Verdict
+
+if TYPE_CHECKING:
+    from rankwatch.comm.group import Group, Recv, Send
+    from rankwatch.comm.task import Task
+    from rankwatch.comm.world import init
+    from rankwatch.exchange import Exchange
+    from rankwatch.record.inside import attach
+    from rankwatch.snapshot import Ending, Head, RankState, SilentNode, Snapshot, ThreadStack, Timings
+    from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Straggler, Verdict
+else:
+    # Every Python of a watched job imports this file, and recording needs none of these.
+    _HOMES = {
+        **dict.fromkeys(("Group", "Recv", "Send"), "comm.group"),
+        **dict.fromkeys(
+            ("Ending", "Head", "RankState", "SilentNode", "Snapshot", "ThreadStack", "Timings"), "snapshot"
+        ),
+        **dict.fromkeys(("CallRow", "Coverage", "Detail", "Process", "Site", "Straggler", "Verdict"), "verdict"),
+        "Exchange": "exchange",
+        "Task": "comm.task",
+        "attach": "record.inside",
+        "init": "comm.world",
+    }
+    _SUBMODULES = ("backend", "comm", "exchange", "snapshot", "verdict")
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return globals().setdefault(name, getattr(importlib.import_module(f"rankwatch.{_HOMES[name]}"), name))
+        if name in _SUBMODULES:
+            return importlib.import_module(f"rankwatch.{name}")
+        raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ANY",

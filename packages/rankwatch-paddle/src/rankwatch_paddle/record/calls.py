@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from rankwatch import ANY, Call
+from rankwatch_paddle import private
 
 
 class Spelling(NamedTuple):
@@ -74,12 +75,29 @@ OLDER_OPERATORS = {
     "global_gather": Spelling("all_to_all", ""),
 }
 
+_TENSOR, _REDUCE_OP = private.core.eager.Tensor, private.core.ReduceOp
 _REDUCE_OPS = dict(enumerate(("sum", "max", "min", "product", "avg")))
 
 
 @functools.cache
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("paddle.")
+
+
+def outline(args: Sequence[Any]) -> tuple[object, ...] | None:
+    """Equal for two calls of one method that `describe` cannot tell apart, and cheaper. None where it cannot say."""
+    found: list[object] = []
+    for argument in args:
+        kind = type(argument)
+        if kind is bool or kind is int:
+            found.append(argument)
+        elif kind is _REDUCE_OP:
+            found.append(argument.value)
+        elif isinstance(argument, _TENSOR):
+            found.append((id(argument.dtype), *argument.shape))  # Paddle has one object for each dtype
+        else:
+            return None
+    return tuple(found)
 
 
 def bind(spelling: Spelling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -42,8 +42,9 @@ class Groups:
             patches.wrap_everywhere(sys.modules[original.__module__], name, around, modules)
 
     def lookup(self, process_group: Any) -> Known:
-        if process_group not in self._known:
-            self.adopt()
+        if known := self._known.get(process_group):
+            return known
+        self.adopt()
         return self._known.get(process_group) or self._remember(process_group, None)
 
     def by_id(self, id: int) -> Known | None:

@@ -18,6 +18,7 @@ from rankwatch_paddle.record.calls import Spelling
 from rankwatch_paddle.record.flights import Flights
 from rankwatch_paddle.record.groups import Groups, Known
 
+_MOST_CALLS = 1024
 _FLOAT16 = (
     "Paddle's gloo gives wrong results when it reduces float16, and raises no error. Cast the tensor to float32 first."
 )
@@ -33,6 +34,7 @@ class Methods:
         self._groups = groups
         self._flights = flights
         self._batches: dict[int, list[tuple[Record, Any]]] = {}  # by thread, as NCCL's are
+        self._calls: dict[tuple[object, ...], Call] = {}
         self._warn = functools.cache(recorder.warn)
 
     def install(self, patches: Patches) -> None:
@@ -46,10 +48,19 @@ class Methods:
                 patches.wrap(module, name, around(functools.partial(self._operator, table[name])))
 
     def _method(self, name: str, process_group: Any, /, *args: Any, **kwargs: Any) -> After | None:
-        spelling = calls.METHODS[name]
-        fewest, older = calls.OLDER_OVERLOADS.get(name, (0, spelling))
-        spelling = older if len(args) + len(kwargs) < fewest else spelling
-        return self._begin(self._groups.lookup(process_group), spelling, calls.bind(spelling, args, kwargs))
+        known = self._groups.lookup(process_group)
+        outline = calls.outline((*args, *kwargs.values()))
+        call = self._calls.get(key := (known, name, outline, *kwargs))
+        if call is None:
+            spelling = calls.METHODS[name]
+            fewest, older = calls.OLDER_OVERLOADS.get(name, (0, spelling))
+            spelling = older if len(args) + len(kwargs) < fewest else spelling
+            call = self._describe(known, spelling, calls.bind(spelling, args, kwargs))
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            if call and outline is not None:
+                self._calls[key] = call
+        return self._begin(known, call, False) if call else None
 
     def _operator(self, spelling: Spelling, /, *args: Any, **kwargs: Any) -> After | None:
         given = calls.bind(spelling, args, kwargs)
@@ -61,21 +72,23 @@ class Methods:
             # It goes into a compiled program, whose runs are not seen; and another rank may run the same line eagerly.
             self._recorder.stop_counting(known.handle)
             return None
-        return self._begin(known, spelling, given, is_operator=True) if known else None
+        call = self._describe(known, spelling, given) if known else None
+        return self._begin(known, call, True) if known and call else None
 
-    def _begin(
-        self, known: Known, spelling: Spelling, given: Mapping[str, Any], is_operator: bool = False
-    ) -> After | None:
+    def _describe(self, known: Known, spelling: Spelling, given: Mapping[str, Any]) -> Call | None:
         try:
             call = calls.describe(spelling, given, known.handle.info.members if known.handle else (), known.size)
         except (AttributeError, IndexError, TypeError, ValueError):
             return None  # the call itself is about to refuse these arguments
+        if known.backend == "gloo":
+            self._mind_the_traps(known, call)
+        return call
+
+    def _begin(self, known: Known, call: Call, is_operator: bool) -> After | None:
         batch = self._batches.get(threading.get_ident()) if known.backend == "nccl" else None
         record = self._flights.begin(known, self._groups.open_handle(known), call, batched=batch is not None)
         if record is None:
             return None
-        if known.backend == "gloo":
-            self._mind_the_traps(known, call)
 
         def after(result: Any, error: BaseException | None) -> None:
             task = None if is_operator else result
