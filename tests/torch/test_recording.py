@@ -113,3 +113,7 @@ def test_plain_call_runs_no_python_of_the_compiled_recorder(tmp_path):
 def test_calls_that_other_threads_wait_for_are_all_seen_to_end(tmp_path, each_recorder):
     _, *tasks = record_with(tmp_path / "run", "many_in_flight_on_two_threads", each_recorder)
     assert [(task.seq, task.count, task.state) for task in tasks] == [(n, n, State.FINISHED) for n in range(1, 1301)]
+
+
+def test_what_a_signal_handler_raises_inside_the_compiled_kernel_reaches_the_job(tmp_path):
+    assert_healthy(watch(tmp_path, forked(2, JOB, "alarms_are_raised"), env={"RANKWATCH_RECORDER": "compiled"}))

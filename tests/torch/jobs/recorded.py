@@ -1,8 +1,10 @@
 """Each scenario makes calls on two ranks. The test reads them back from rank 1's journal."""
 
 import gc
+import itertools
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -158,6 +160,27 @@ def no_python_runs(rank):
         touched += any(name.startswith("rankwatch") for name in modules)
         modules.clear()
     assert 1 <= touched <= 10, touched
+
+
+def alarms_are_raised(rank):
+    """Each new size sends the compiled kernel to Python, where a handler can run."""
+
+    def ring(*_):
+        rung.append(True)
+        raise kind
+
+    alone, _ = dist.new_subgroups(1)
+    sizes = itertools.count(1)
+    signal.signal(signal.SIGALRM, ring)
+    for kind in [TimeoutError, KeyboardInterrupt] * 50:
+        rung = []
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            while not rung:
+                dist.all_reduce(torch.ones(next(sizes)), group=alone)
+        except kind:
+            continue
+        raise AssertionError(f"{kind} was lost")
 
 
 def wrapped_names_behave(rank):

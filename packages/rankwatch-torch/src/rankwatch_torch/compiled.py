@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rankwatch import State
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record import Patches, Recorder
 from rankwatch_torch import calls, private
 from rankwatch_torch.backward import Backward
@@ -38,9 +39,10 @@ class Compiled:
             "collect": self._collect,
             "entered_backward": self._backward.entered,
             "fail": recorder.fail,
-            "broke": _raise,
         }
-        seam = SimpleNamespace(conclude=recorder.conclude, **{name: recorder.shield(f) for name, f in answers.items()})
+        shielded = {name: recorder.shield(answer) for name, answer in answers.items()}
+        seam = SimpleNamespace(conclude=recorder.conclude, broke=self._broke, **shielded)
+        private.hide_from_compiler(Compiled._broke)
         private.hide_from_compiler(seam.plan)  # and so every shield, as they share their code
         detours = (recorder.claims, *self._kernels.detours)
         wait = self._module.install(
@@ -58,6 +60,15 @@ class Compiled:
 
     def _forget(self) -> None:
         self._module.forget(self._recorder.ledger, threading.main_thread().ident)
+
+    def _broke(self, error: BaseException) -> bool:
+        """Stop recording, and say whether the error is the job's. No other kind gets past a shield."""
+        recorder, trace = self._recorder, error.__traceback__
+        passed_a_shield = trace is not None and trace.tb_frame.f_code is recorder.conclude.__code__
+        theirs = passed_a_shield or not isinstance(error, Exception) or raised_by_signal_handler(error)
+        if recorder.enabled:
+            recorder.give_up(None if theirs else error)
+        return theirs
 
     def _plan(self, spelling: calls.Spelling, group: Any, *facts: Any) -> tuple[object, object, bool] | None:
         """The plan; the form with which C++ may begin the call itself; and whether all this lasts."""
@@ -80,7 +91,3 @@ class Compiled:
 def _is_real(tensor: torch.Tensor) -> bool:
     with private.plain_tensors():
         return not private.is_fake(tensor)
-
-
-def _raise(error: BaseException) -> None:
-    raise error

@@ -168,6 +168,7 @@ py::object as_python_error() {
     try {
         throw;
     } catch (const py::error_already_set& error) {
+        if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());  // it shows whose it is
         return error.value();
     } catch (const python_error& error) {
         return py::reinterpret_borrow<py::object>(error.value ? error.value : Py_None);
@@ -253,7 +254,8 @@ void harmlessly(const Step& step) {
         step();
     } catch (const std::exception&) {
         py::gil_scoped_acquire gil;
-        ask("broke", as_python_error());
+        bool is_the_jobs = ask("broke", as_python_error()).ptr() == Py_True;
+        if (is_the_jobs) throw;
     }
 }
 
@@ -303,9 +305,8 @@ PyObject* wait(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* nam
     py::object result;
     try {
         result = call(shared->original_wait, args[0]);
-    } catch (const py::error_already_set& error) {
-        if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-        ask("fail", record, error.value());
+    } catch (const py::error_already_set&) {
+        ask("fail", record, as_python_error());
         throw;
     }
     harmlessly([&] { call(shared->finish, record, shared->finished); });
