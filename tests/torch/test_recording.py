@@ -117,3 +117,7 @@ def test_calls_that_other_threads_wait_for_are_all_seen_to_end(tmp_path, each_re
 
 def test_what_a_signal_handler_raises_inside_the_compiled_kernel_reaches_the_job(tmp_path):
     assert_healthy(watch(tmp_path, forked(2, JOB, "alarms_are_raised"), env={"RANKWATCH_RECORDER": "compiled"}))
+
+
+def test_recorder_that_has_stopped_keeps_no_tensor(tmp_path, each_recorder):
+    assert_healthy(watch(tmp_path, forked(2, JOB, "tensors_are_freed_once_recording_stops")))

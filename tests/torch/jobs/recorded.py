@@ -17,6 +17,7 @@ from scenario import play
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
+from rankwatch.record import attach
 
 
 def every_op(rank):
@@ -112,6 +113,19 @@ def unwaited_tensors_are_freed(rank):
     dist.all_reduce(tensor, async_op=True)
     del tensor
     dist.all_reduce(torch.ones(1))
+    deadline = time.monotonic() + 20
+    while storage() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def tensors_are_freed_once_recording_stops(rank):
+    tensor = torch.ones(1000)
+    storage = weakref.ref(tensor.untyped_storage())
+    dist.all_reduce(tensor, async_op=True)
+    del tensor
+    attach.recorder.give_up()
+    dist.barrier()
     deadline = time.monotonic() + 20
     while storage() is not None:
         assert time.monotonic() < deadline

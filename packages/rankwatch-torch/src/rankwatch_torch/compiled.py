@@ -59,7 +59,9 @@ class Compiled:
         self._collecting = threading.RLock()
 
     def _forget(self) -> None:
-        self._module.forget(self._recorder.ledger, threading.main_thread().ident)
+        self._module.forget(self._recorder.ledger, threading.main_thread().ident, self._recorder.enabled)
+        if not self._recorder.enabled:
+            self._module.take_young()  # or their tensors would live for ever
 
     def _broke(self, error: BaseException) -> bool:
         """Stop recording, and say whether the error is the job's. No other kind gets past a shield."""

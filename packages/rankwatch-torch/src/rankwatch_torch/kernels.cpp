@@ -75,6 +75,7 @@ struct Shared {
     unsigned long main_thread = 0;
     uint64_t generation = 0;
     int pass = -1;
+    bool is_enabled = true;
 };
 Shared* shared;  // never freed, as the interpreter may be gone by then
 
@@ -210,6 +211,7 @@ Begun begin(const Spelling& spelling, Arguments args) {
     }
     if (!first || !first->defined() || first->is_meta()) return {};
     py::gil_scoped_acquire gil;
+    if (!shared->is_enabled) return {};
     if (first->key_set().has(c10::DispatchKey::Python) && ask("is_real", *first).ptr() != Py_True) return {};
     Group group = args[spelling.group].toCustomClass<c10d::ProcessGroup>();
     Begun begun{{}, {}, {}, addresses(args[0]), torch::autograd::get_current_graph_task_id()};
@@ -229,6 +231,7 @@ Begun begin(const Spelling& spelling, Arguments args) {
 void returned(Begun& begun, Work work) {
     py::gil_scoped_acquire gil;
     py::object record = take(begun.record), ledger = take(begun.ledger), after = take(begun.after);
+    if (!shared->is_enabled) return;  // no one would collect its Work
     if (after) {
         ask("conclude", after, work, py::none());
     } else if (ledger.is(shared->ledger) && work) {
@@ -336,8 +339,8 @@ py::object install(py::object seam, py::dict spellings, py::iterable detours, py
     return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
 }
 
-void forget(py::object ledger, unsigned long main_thread) {
-    shared->generation++, shared->main_thread = main_thread;
+void forget(py::object ledger, unsigned long main_thread, bool is_enabled) {
+    shared->generation++, shared->main_thread = main_thread, shared->is_enabled = is_enabled;
     auto plans = std::exchange(shared->plans, {});
     if (ledger.is(shared->ledger)) return;
     new auto(std::exchange(shared->young, {}));  // after a fork they are the parent's, and not to be touched

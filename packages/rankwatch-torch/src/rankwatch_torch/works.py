@@ -78,6 +78,7 @@ class Works:
         for name, observe in observers.items():
             patches.wrap(c10d.Work, name, functools.partial(self._method, name, self._recorder.shield(observe)))
         self._recorder.each_tick.append(self._tidy)
+        self._recorder.on_change.append(self._let_go_if_stopped)
 
     def launched(self, flight: Flight, work: Any, outputs: Iterable[int] = (), thread: int = 0) -> None:
         """`work` is None for a synchronous NCCL call, which is ordered on the current stream."""
@@ -180,6 +181,12 @@ class Works:
             over = all(record.is_over for flight in flights for record in flight.records)
             if (over or place >= _MOST_OUTPUTS) and self._by_output.get(address) is flights:
                 self._by_output.pop(address, None)
+
+    def _let_go_if_stopped(self) -> None:
+        """No tick follows, and Works and futures hold tensors."""
+        if not self._recorder.enabled:
+            for held in (self._flights, self._by_output, self._dropped, self._pins, self._old_pins):
+                held.clear()
 
     def _method(self, name: str, before: Callable[..., After | None], original: Callable[..., Any]) -> Any:
         conclude = self._recorder.conclude
