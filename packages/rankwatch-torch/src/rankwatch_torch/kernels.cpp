@@ -15,7 +15,7 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 using Numbers = c10::SmallVector<int64_t, 4>;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-constexpr size_t MOST_PLANS = 1024, MOST_YOUNG = 256;
+constexpr size_t MOST_PLANS = 1024, MOST_SPLITS = 16384, MOST_YOUNG = 256;
 
 // calls.Spelling, with -1 for None.
 struct Spelling {
@@ -74,6 +74,7 @@ struct Shared {
     std::optional<torch::Library> library;
     unsigned long main_thread = 0;
     uint64_t generation = 0;
+    size_t splits = 0;  // in the plans: each list is as long as its group, and may never come again
     int pass = -1;
     bool is_enabled = true;
 };
@@ -156,7 +157,9 @@ std::optional<Plan> plan_for(const Facts& facts, const Group& group) {
     py::tuple parts = answer;
     Plan plan{parts[0], parts[1], c10::weak_intrusive_ptr(group)};
     if (parts[2].cast<bool>() && generation == shared->generation) {
-        if (shared->plans.size() >= MOST_PLANS) std::exchange(shared->plans, {});
+        if (shared->plans.size() >= MOST_PLANS || shared->splits >= MOST_SPLITS) std::exchange(shared->plans, {});
+        if (shared->plans.empty()) shared->splits = 0;
+        shared->splits += facts.send_splits.size() + facts.recv_splits.size();
         shared->plans.emplace(facts, plan);
     }
     return plan;
