@@ -1,8 +1,10 @@
 """Each scenario makes calls on two ranks. The test reads them back from rank 1's journal."""
 
 import gc
+import itertools
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -15,6 +17,7 @@ from scenario import play
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
+from rankwatch.record import attach
 
 
 def every_op(rank):
@@ -116,6 +119,19 @@ def unwaited_tensors_are_freed(rank):
         time.sleep(0.05)
 
 
+def tensors_are_freed_once_recording_stops(rank):
+    tensor = torch.ones(1000)
+    storage = weakref.ref(tensor.untyped_storage())
+    dist.all_reduce(tensor, async_op=True)
+    del tensor
+    attach.recorder.give_up()
+    dist.barrier()
+    deadline = time.monotonic() + 20
+    while storage() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def many_in_flight_on_two_threads(rank):
     """More calls than the compiled kernel follows at once, more sizes than it remembers, and across its ticks."""
     group = dist.new_group()
@@ -158,6 +174,27 @@ def no_python_runs(rank):
         touched += any(name.startswith("rankwatch") for name in modules)
         modules.clear()
     assert 1 <= touched <= 10, touched
+
+
+def alarms_are_raised(rank):
+    """Each new size sends the compiled kernel to Python, where a handler can run."""
+
+    def ring(*_):
+        rung.append(True)
+        raise kind
+
+    alone, _ = dist.new_subgroups(1)
+    sizes = itertools.count(1)
+    signal.signal(signal.SIGALRM, ring)
+    for kind in [TimeoutError, KeyboardInterrupt] * 50:
+        rung = []
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            while not rung:
+                dist.all_reduce(torch.ones(next(sizes)), group=alone)
+        except kind:
+            continue
+        raise AssertionError(f"{kind} was lost")
 
 
 def wrapped_names_behave(rank):

@@ -15,7 +15,7 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 using Numbers = c10::SmallVector<int64_t, 4>;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-constexpr size_t MOST_PLANS = 1024, MOST_YOUNG = 256;
+constexpr size_t MOST_PLANS = 1024, MOST_SPLITS = 16384, MOST_YOUNG = 256;
 
 // calls.Spelling, with -1 for None.
 struct Spelling {
@@ -74,7 +74,9 @@ struct Shared {
     std::optional<torch::Library> library;
     unsigned long main_thread = 0;
     uint64_t generation = 0;
+    size_t splits = 0;  // in the plans: each list is as long as its group, and may never come again
     int pass = -1;
+    bool is_enabled = true;
 };
 Shared* shared;  // never freed, as the interpreter may be gone by then
 
@@ -155,7 +157,9 @@ std::optional<Plan> plan_for(const Facts& facts, const Group& group) {
     py::tuple parts = answer;
     Plan plan{parts[0], parts[1], c10::weak_intrusive_ptr(group)};
     if (parts[2].cast<bool>() && generation == shared->generation) {
-        if (shared->plans.size() >= MOST_PLANS) std::exchange(shared->plans, {});
+        if (shared->plans.size() >= MOST_PLANS || shared->splits >= MOST_SPLITS) std::exchange(shared->plans, {});
+        if (shared->plans.empty()) shared->splits = 0;
+        shared->splits += facts.send_splits.size() + facts.recv_splits.size();
         shared->plans.emplace(facts, plan);
     }
     return plan;
@@ -168,6 +172,7 @@ py::object as_python_error() {
     try {
         throw;
     } catch (const py::error_already_set& error) {
+        if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());  // it shows whose it is
         return error.value();
     } catch (const python_error& error) {
         return py::reinterpret_borrow<py::object>(error.value ? error.value : Py_None);
@@ -209,6 +214,7 @@ Begun begin(const Spelling& spelling, Arguments args) {
     }
     if (!first || !first->defined() || first->is_meta()) return {};
     py::gil_scoped_acquire gil;
+    if (!shared->is_enabled) return {};
     if (first->key_set().has(c10::DispatchKey::Python) && ask("is_real", *first).ptr() != Py_True) return {};
     Group group = args[spelling.group].toCustomClass<c10d::ProcessGroup>();
     Begun begun{{}, {}, {}, addresses(args[0]), torch::autograd::get_current_graph_task_id()};
@@ -228,6 +234,7 @@ Begun begin(const Spelling& spelling, Arguments args) {
 void returned(Begun& begun, Work work) {
     py::gil_scoped_acquire gil;
     py::object record = take(begun.record), ledger = take(begun.ledger), after = take(begun.after);
+    if (!shared->is_enabled) return;  // no one would collect its Work
     if (after) {
         ask("conclude", after, work, py::none());
     } else if (ledger.is(shared->ledger) && work) {
@@ -253,7 +260,8 @@ void harmlessly(const Step& step) {
         step();
     } catch (const std::exception&) {
         py::gil_scoped_acquire gil;
-        ask("broke", as_python_error());
+        bool is_the_jobs = ask("broke", as_python_error()).ptr() == Py_True;
+        if (is_the_jobs) throw;
     }
 }
 
@@ -303,9 +311,8 @@ PyObject* wait(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* nam
     py::object result;
     try {
         result = call(shared->original_wait, args[0]);
-    } catch (const py::error_already_set& error) {
-        if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-        ask("fail", record, error.value());
+    } catch (const py::error_already_set&) {
+        ask("fail", record, as_python_error());
         throw;
     }
     harmlessly([&] { call(shared->finish, record, shared->finished); });
@@ -335,8 +342,8 @@ py::object install(py::object seam, py::dict spellings, py::iterable detours, py
     return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
 }
 
-void forget(py::object ledger, unsigned long main_thread) {
-    shared->generation++, shared->main_thread = main_thread;
+void forget(py::object ledger, unsigned long main_thread, bool is_enabled) {
+    shared->generation++, shared->main_thread = main_thread, shared->is_enabled = is_enabled;
     auto plans = std::exchange(shared->plans, {});
     if (ledger.is(shared->ledger)) return;
     new auto(std::exchange(shared->young, {}));  // after a fork they are the parent's, and not to be touched
