@@ -10,6 +10,13 @@ import pytest
 HAS_COMPILER = shutil.which("c++") is not None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("sampled") and item.callspec.indices["scenario"] % 2:
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def built():
     if not HAS_COMPILER:

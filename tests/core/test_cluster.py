@@ -80,6 +80,7 @@ def test_calls_that_differ_between_nodes_are_found_though_no_rank_waits(nodes):
     assert nodes.line.endswith("# !")
 
 
+@pytest.mark.slow
 def test_node_that_alone_is_told_to_end_is_named(nodes):
     start(nodes, "print('ready', flush=True)\nwhile True:\n    toy.collective('barrier'); time.sleep(0.02)", *KILL)
     until(lambda: nodes.board.watchers == 2 and all("ready" in run.out for run in nodes.runs), "start")
@@ -184,6 +185,7 @@ main.main()
         assert run.out.count("done") == 2 and len(run.warnings) == 1 and "does not answer" in run.warnings[0]
 
 
+@pytest.mark.slow
 def test_exchange_that_shows_changes_late_gives_the_same_verdict(nodes):
     source = """
     import time

@@ -38,6 +38,7 @@ def run_scenario(tmp_path, job, scenario, ranks, *, stall_after=600, launcher=fo
         ("a_pair_differs_from_its_sibling", 4, [1]),
     ],
 )
+@pytest.mark.sampled
 def test_skipped(tmp_path, scenario, ranks, culprits):
     assert_fault(run_scenario(tmp_path, "skipped", scenario, ranks), "skipped", culprits)
 
@@ -62,6 +63,7 @@ def test_call_left_out_on_a_subgroup_is_named_though_it_shows_as_a_cycle(tmp_pat
         ("new_group_ranks", 3, [2], "new_group"),
     ],
 )
+@pytest.mark.sampled
 def test_mismatch(tmp_path, scenario, ranks, culprits, word):
     run = run_scenario(tmp_path, "mismatch", scenario, ranks)
     assert_fault(run, "mismatch", culprits)
@@ -80,6 +82,7 @@ def test_mismatch(tmp_path, scenario, ranks, culprits, word):
         ("beside_a_loader_and_a_progress_bar", 2, [0, 1]),
     ],
 )
+@pytest.mark.sampled
 def test_deadlock(tmp_path, scenario, ranks, culprits):
     assert_fault(run_scenario(tmp_path, "deadlock", scenario, ranks), "deadlock", culprits)
 
@@ -96,6 +99,7 @@ def test_deadlock(tmp_path, scenario, ranks, culprits):
         "inside_backward",
     ],
 )
+@pytest.mark.sampled
 def test_stalled(tmp_path, scenario):
     run = run_scenario(tmp_path, "stalled", scenario, 3, stall_after=3)
     assert_fault(run, "stalled", [1], proven=False)
@@ -135,6 +139,7 @@ def test_rank_in_a_store_wait_is_not_called_stalled(tmp_path):
         ("before_init", "FileNotFoundError"),
     ],
 )
+@pytest.mark.sampled
 def test_rank_that_died_is_blamed_not_its_peers(tmp_path, scenario, words):
     run = run_scenario(tmp_path, "died", scenario, 3, launcher=torchrun)
     assert_fault(run, "died", [1])

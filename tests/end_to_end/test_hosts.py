@@ -45,6 +45,7 @@ def test_judges_node_is_killed_whole(hosts, nodes):
     assert nodes.runs[1].headlines[-1].startswith("rankwatch: node node-a (ranks 0, 1) was lost")
 
 
+@pytest.mark.slow
 def test_node_that_loses_power_closes_no_connection(hosts, nodes):
     start(hosts, nodes, "runs_on", "--stall-after", 4, *KILL)
     nodes.runs[0].wait_for("running")
@@ -85,6 +86,7 @@ def test_rank_that_is_a_fifth_slower_is_named_across_clocks(hosts, nodes):
     assert "Straggler: rank 2 (node-b) came late to" in rankwatch("analyze", nodes.folder).stdout
 
 
+@pytest.mark.slow
 def test_even_job_names_no_straggler(tmp_path):
     run = watch(tmp_path, forked(3, JOB, "trains"))
     assert_healthy(run)

@@ -32,7 +32,7 @@ def git_urls(source):
     return [f"git+{source.as_uri()}#subdirectory=packages/{name}" for name in NAMES]
 
 
-@pytest.mark.parametrize("origin", [wheels, git_urls])
+@pytest.mark.parametrize("origin", [wheels, pytest.param(git_urls, marks=pytest.mark.slow)])
 def test_installed_copy_runs_the_example(tmp_path, origin):
     venv, source = tmp_path / "venv", tmp_path / "source"
     call(sys.executable, "-m", "venv", "--without-pip", venv)

@@ -125,3 +125,14 @@ def test_other_paddle_costs_one_warning_and_neither_the_job_nor_the_api(tmp_path
 
 def test_adapter_requires_no_framework():
     assert [re.match(r"[\w-]+", line)[0] for line in importlib.metadata.requires("rankwatch-paddle")] == ["rankwatch"]
+
+
+def test_calls_that_differ_in_dtype_size_or_op_alone_are_not_taken_for_each_other():
+    from rankwatch_paddle.record.calls import outline
+
+    ops = paddle.base.core.ReduceOp
+    kinds = [
+        (dtype, size, op) for dtype in ("float32", "int32", "int64") for size in (1, 2) for op in (ops.SUM, ops.MAX)
+    ]
+    first, again = ([outline((paddle.zeros([size], dtype), op, True)) for dtype, size, op in kinds] for _ in range(2))
+    assert first == again and len(set(first)) == len(kinds)

@@ -25,11 +25,13 @@ SHARED = Path(__file__).parents[3] / "shared"
         ("crashes", 3, "died", [1]),
     ],
 )
+@pytest.mark.sampled
 def test_fault_is_proven(tmp_path, scenario, ranks, cause, culprits):
     assert_fault(watch(tmp_path, forked(ranks, FAULTS, scenario), *KILL), cause, culprits)
 
 
 @pytest.mark.parametrize("scenario", ["sleeps_before_it_joins", "loader_worker_is_stuck", "loader_thread_is_stuck"])
+@pytest.mark.sampled
 def test_stalled(tmp_path, scenario):
     run = watch(tmp_path, forked(3, FAULTS, scenario), "--stall-after", 3, *KILL)
     assert_fault(run, "stalled", [1], proven=False)
@@ -86,6 +88,7 @@ def test_float16_on_gloo_gets_one_warning(tmp_path):
 
 
 @pytest.mark.skipif(not (SHARED / "hangs" / "paddle").is_dir(), reason="needs ../shared")
+@pytest.mark.slow
 def test_scorer_accepts_a_verdict():
     case = min(path.stem for path in (SHARED / "hangs" / "paddle").glob("[a-z]*.py"))
     command = [sys.executable, SHARED / "tools" / "score.py", SHARED / "hangs" / "paddle", case]

@@ -52,7 +52,12 @@ def test_reduce_op_gives_its_number_inside_a_kernel(world):
     seen, library = [], private.library("c10d")
 
     def describe(run):
-        return lambda *args: seen.append(calls.describe(calls.SPELLINGS["allreduce_"], args[1:], ())) or run(*args)
+        def kernel(*args):
+            spelling = calls.SPELLINGS["allreduce_"]
+            seen.append(calls.describe(spelling, calls.read(spelling, args[1:], None, torch.device("cpu")), ()))
+            return run(*args)
+
+        return kernel
 
     private.add_kernel(library, "allreduce_", describe)
     for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.BXOR):

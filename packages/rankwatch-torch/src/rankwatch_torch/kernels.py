@@ -92,7 +92,7 @@ class Kernels:
         plan = Plan(handle, backend, call, numbered, facts.device, on_host, on_nccl, call.op == "monitored_barrier")
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        if len(facts.send_splits) < 2:
+        if len(facts.send_splits) + len(facts.recv_splits) <= 2:  # uneven splits are seldom the same twice
             self._plans[key] = plan
         return plan
 

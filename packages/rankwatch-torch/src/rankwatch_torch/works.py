@@ -81,15 +81,18 @@ class Works:
         self._recorder.on_change.append(self._let_go_if_stopped)
 
     def launched(self, flight: Flight, work: Any, outputs: Iterable[int] = (), thread: int = 0) -> None:
-        """`work` is None for a synchronous NCCL call, which is ordered on the current stream."""
-        thread = thread or threading.get_ident()
-        self.unpin(thread)
+        """`work` is None for a synchronous NCCL call, which is ordered on the current stream.
+
+        With `thread`, it is an earlier call of that thread, which must not take the pin of a later one.
+        """
+        if not thread:
+            self.unpin()
         fence = 0
         if work is not None:
             flight.future = self._future(flight, work)
             key = id(work)
             flight.work = weakref.ref(work, lambda _: self._forget(key))
-            self._flights[key], self._pins[thread] = flight, work
+            self._flights[key], self._pins[-thread or threading.get_ident()] = flight, work
             for address in filter(None, outputs):
                 earlier = self._by_output.get(address, [])[-_MOST_ON_ONE_BUFFER:]
                 self._by_output[address] = [one for one in earlier if one is not flight and one.is_open] + [flight]
@@ -102,10 +105,11 @@ class Works:
             else:
                 self._recorder.started(record, flight.probe, waits_seen=work is not None, fence=fence)
 
-    def unpin(self, thread: int = 0) -> None:
-        thread = thread or threading.get_ident()
-        self._pins.pop(thread, None)
-        self._old_pins.pop(thread, None)
+    def unpin(self) -> None:
+        thread = threading.get_ident()
+        for pins in filter(None, (self._pins, self._old_pins)):
+            pins.pop(thread, None)
+            pins.pop(-thread, None)
 
     def wait_for_output(self, _keys: object, tensor: torch.Tensor) -> After | None:
         """A functional collective is waited for through its output."""

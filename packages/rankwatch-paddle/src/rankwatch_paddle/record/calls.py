@@ -94,7 +94,7 @@ def outline(args: Sequence[Any]) -> tuple[object, ...] | None:
         elif kind is _REDUCE_OP:
             found.append(argument.value)
         elif isinstance(argument, _TENSOR):
-            found.append((id(argument.dtype), *argument.shape))  # Paddle has one object for each dtype
+            found.append((argument.dtype.value, *argument.shape))
         else:
             return None
     return tuple(found)

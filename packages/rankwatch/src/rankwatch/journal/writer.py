@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rankwatch.journal import layout
 from rankwatch.journal.layout import FORMED_HEAD, PROGRESS, PULSE, SLOT, Form, Record
 from rankwatch.journal.notes import NotesWriter
+from rankwatch.task import OPEN
 
 TAGGED_CHANNELS = layout.CHANNELS - 1024
 """Tags are the one kind of channel that a job can make without end. They leave room for the others."""
@@ -55,7 +56,8 @@ class RingWriter:
         self._notes = notes
         self._flags = 0
         self._counters: dict[bytes, _Counter] = {}
-        self._owners: list[Record | None] = [None] * layout.SLOTS
+        self._owners = [0] * layout.SLOTS  # by index: a record would keep its call's splits alive
+        self._is_open = [False] * layout.SLOTS
         self._next_slot = 0
         self._next_split = 0
 
@@ -70,11 +72,12 @@ class RingWriter:
         if form.splits or record.labels:
             self._store_extras(record, layout.pack_extras(record.labels, form.splits))
         record.slot = self._free_slot()
-        self._owners[record.slot] = record
+        self._owners[record.slot] = record.index
         self.update(record)
 
     def update(self, record: Record) -> None:
-        if self._owners[record.slot] is record:
+        if self._owners[record.slot] == record.index:
+            self._is_open[record.slot] = record.state in OPEN
             at = layout.SLOTS_AT + record.slot * SLOT.size
             self._map[at : at + SLOT.size] = record.pack()
         self.publish()
@@ -128,8 +131,7 @@ class RingWriter:
         """The ring steps over unfinished tasks. Only when it is nearly all unfinished is one of them lost."""
         slot = self._next_slot
         for _ in range(layout.SLOTS):
-            owner = self._owners[slot]
-            if owner is None or not owner.is_open:
+            if not self._is_open[slot]:
                 break
             slot = (slot + 1) % layout.SLOTS
         else:
@@ -139,10 +141,9 @@ class RingWriter:
 
     def _drop_newest(self) -> int:
         """Others wait at the oldest tasks. Freeing a stretch keeps the search from running for every call."""
-        open_tasks = sorted((owner for owner in self._owners if owner), key=lambda owner: owner.index)
-        dropped = open_tasks[-layout.SLOTS // 4 :]
-        for owner in dropped:
-            self._owners[owner.slot] = None
-            at = layout.SLOTS_AT + owner.slot * SLOT.size
+        dropped = sorted(range(layout.SLOTS), key=self._owners.__getitem__)[-layout.SLOTS // 4 :]
+        for slot in dropped:
+            self._owners[slot], self._is_open[slot] = 0, False
+            at = layout.SLOTS_AT + slot * SLOT.size
             self._map[at : at + SLOT.size] = bytes(SLOT.size)
-        return dropped[0].slot
+        return dropped[0]

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from rankwatch.journal import spool
+from rankwatch.record.compiled import cache
 
 _DELAY = 60.0
 """A job is busiest as it starts, and a shorter one would not see the build end."""
@@ -53,6 +54,8 @@ class Builder:
 
     def _start(self, python: str, *modules: str) -> None:
         env = {**os.environ, "TMPDIR": str(self._folder), spool.VARIABLE: ""}
+        if env.get(cache.FOLDER):
+            env[cache.FOLDER] = os.path.abspath(env[cache.FOLDER])
         quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         command = [python, "-m", "rankwatch.record.compiled.build", *modules]
         self._running.append(psutil.Popen(command, env=env, cwd=self._folder, start_new_session=True, **quiet))
