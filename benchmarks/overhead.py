@@ -127,12 +127,7 @@ def start() -> None:
         with job(recorder, 2 if KIND == "paddle" else 1) as ask:
             return ask("started")
 
-    def least() -> list[float]:
-        """Importing the framework varies by more than is being measured, and only ever upwards."""
-        starts = [[once(recorder) for recorder in ("bare", *RECORDERS)] for _ in range(3)]
-        return list(map(min, zip(*starts, strict=True)))
-
-    alone, *others = zip(*(least() for _ in range(PAIRS)), strict=True)
+    alone, *others = zip(*([once(recorder) for recorder in ("bare", *RECORDERS)] for _ in range(PAIRS)), strict=True)
     bare, added = statistics.median(alone), [list(map(float.__sub__, other, alone)) for other in others]
     row("start-up", f"{bare * 1e3:.0f} ms", [spread(one, 1e3, "ms") for one in added])
 

@@ -1,6 +1,7 @@
 """overhead_job.py gloo|nccl|paddle: a rank that does what each line of its input says, and answers with a number."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -20,19 +21,36 @@ cores = sorted(os.sched_getaffinity(0))
 if KIND != "nccl":
     os.sched_setaffinity(0, {cores[-1 - RANK % len(cores)]})  # or else the scheduler's choices drown the difference
 
-if KIND == "paddle":
-    os.environ.update(PADDLE_TRAINER_ID=str(RANK), PADDLE_CURRENT_ENDPOINT=f"127.0.0.1:{RANK + 1}")
-    import paddle as framework
-    import paddle.distributed as dist
 
+def imported(name: str) -> tuple[Any, float]:
+    """A module, and the CPU of its import, less what rankwatch's hooks took of that."""
+    spent = -time.process_time()
+    if attach := sys.modules.get("rankwatch.record.attach"):
+        plugins, hook = attach.plugins(), attach.plugins().call
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            nonlocal spent
+            spent += time.process_time()
+            results = hook(*args, **kwargs)
+            spent -= time.process_time()
+            return results
+
+        plugins.call = timed
+    module = importlib.import_module(name)
+    if attach:
+        del plugins.call
+    return module, spent + time.process_time()
+
+
+os.environ.update(PADDLE_TRAINER_ID=str(RANK), PADDLE_CURRENT_ENDPOINT=f"127.0.0.1:{RANK + 1}")
+dist, importing = imported("paddle.distributed" if KIND == "paddle" else "torch.distributed")
+framework = sys.modules[dist.__name__.partition(".")[0]]
+if KIND == "nccl":
+    framework.cuda.set_device(RANK)
+    framework.set_default_device("cuda")
+if KIND == "paddle":
     dist.init_parallel_env()
 else:
-    import torch as framework
-    import torch.distributed as dist
-
-    if KIND == "nccl":
-        framework.cuda.set_device(RANK)
-        framework.set_default_device("cuda")
     dist.init_process_group(KIND)
 
 synchronize = framework.cuda.synchronize if KIND == "nccl" else lambda: None
@@ -100,9 +118,9 @@ def step(how: str) -> float:
 
 
 def started(_: str) -> float:
-    """Its CPU from the start of Python to the end of its first call."""
+    """Its CPU up to the end of its first call, but for the framework's import, which varies too much."""
     below(0)
-    return time.process_time()
+    return time.process_time() - importing
 
 
 def memory(_: str) -> float:
