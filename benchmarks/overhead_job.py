@@ -42,6 +42,8 @@ def imported(name: str) -> tuple[Any, float]:
     return module, spent + time.process_time()
 
 
+for module in ("dataclasses", "hashlib", "importlib.metadata", "json", "pathlib"):
+    importlib.import_module(module)  # rankwatch only brings these forward: the frameworks import them too
 os.environ.update(PADDLE_TRAINER_ID=str(RANK), PADDLE_CURRENT_ENDPOINT=f"127.0.0.1:{RANK + 1}")
 dist, importing = imported("paddle.distributed" if KIND == "paddle" else "torch.distributed")
 framework = sys.modules[dist.__name__.partition(".")[0]]

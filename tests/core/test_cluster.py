@@ -55,6 +55,7 @@ def test_a_wrapper_for_each_rank_and_an_earlier_run_in_the_folder(nodes):
     assert json.loads(rankwatch("analyze", nodes.folder / "attempts" / "1", "--json").stdout) == first
 
 
+@pytest.mark.slow
 def test_stalled_rank_on_another_node_gets_its_stack(nodes):
     start(nodes, toys.STALLS.replace("== 1", "== 2"), "--stall-after", 2, *KILL)
     assert nodes.wait() == [3, 3]
@@ -68,6 +69,7 @@ def test_node_whose_ranks_fail_before_they_join_is_named(nodes):
     assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("died", [2]) and nodes.line.endswith("# !")
 
 
+@pytest.mark.slow
 def test_calls_that_differ_between_nodes_are_found_though_no_rank_waits(nodes):
     body = """
     toy._meet = lambda what: time.sleep(0.002)
@@ -128,6 +130,19 @@ def test_node_that_ends_first_has_a_verdict_and_the_last_makes_it_final(nodes):
     nodes.assert_verdict("none", [], proven=False)
 
 
+def test_job_that_ends_before_the_second_watcher_has_joined_is_still_one_job(nodes):
+    late = """
+import time, rankwatch.cli.main as main
+from rankwatch.watch.cluster.membership import Membership
+Membership.join = lambda *args, join=Membership.join: time.sleep(1) or join(*args)
+main.main()
+"""
+    start(nodes, toys.HEALTHY, layout=BY_NODE[:1])
+    start(nodes, toys.HEALTHY, layout=BY_NODE[1:], watcher=[sys.executable, "-c", late])
+    assert nodes.wait() == [0, 0]
+    nodes.assert_verdict("none", [], proven=False)
+
+
 def test_top_shows_each_rank_and_names_the_files_that_it_passes_over(nodes):
     start(nodes, "import rankwatch; rankwatch.label(phase='\\x1b[2J')\n" + toys.STALLS)
     summaries = until(lambda: nodes.board.watchers == 2 and nodes.folder / "exchange" / "1" / "nodes", "summaries")
@@ -168,6 +183,7 @@ def test_folder_that_vanishes_is_made_again(nodes):
     nodes.assert_verdict("skipped", [3])
 
 
+@pytest.mark.slow
 def test_folder_that_stalls_holds_up_neither_the_job_nor_its_status(nodes):
     stall = """
 import os, sys, time, rankwatch.cli.main as main

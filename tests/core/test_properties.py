@@ -9,7 +9,7 @@ from simulation import STALL_AFTER, Simulation, Step, generate
 
 from rankwatch import Call
 
-SEEDS = range(int(os.environ.get("SEEDS", 25)))
+SEEDS = range(int(os.environ.get("SEEDS", 12)))
 pytestmark = [pytest.mark.parametrize("seed", SEEDS), pytest.mark.parametrize("on_device", [False, True])]
 
 

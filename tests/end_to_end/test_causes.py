@@ -174,6 +174,7 @@ def test_job_that_restarts_is_left_to_recover_and_keeps_the_first_verdict(tmp_pa
         "a_listener_that_never_hears",
     ],
 )
+@pytest.mark.sampled
 def test_healthy_job_hears_nothing(tmp_path, scenario):
     assert_healthy(run_scenario(tmp_path, "healthy", scenario, 3, stall_after=5))
 

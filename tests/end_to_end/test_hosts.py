@@ -66,6 +66,7 @@ def test_partition_in_mid_call_names_the_hosts(hosts, nodes):
     assert nodes.verdict["hosts"] == ["node-a", "node-b"] and "node-a, node-b" in nodes.verdict["summary"]
 
 
+@pytest.mark.slow
 def test_elastic_job_that_recovers_is_not_killed_and_each_attempt_has_its_verdict(hosts, nodes):
     for host in (0, 1):
         meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"{hosts.ADDRESSES[0]}:29400", "--max-restarts", 3]
@@ -78,6 +79,7 @@ def test_elastic_job_that_recovers_is_not_killed_and_each_attempt_has_its_verdic
     assert (first["cause"], first["culprits"]) == ("died", [2]) and "a bad batch" in nodes.verdict["notes"][0]
 
 
+@pytest.mark.slow
 def test_rank_that_is_a_fifth_slower_is_named_across_clocks(hosts, nodes):
     start(hosts, nodes, "trains_with_a_slow_rank")
     assert nodes.wait() == [0, 0]

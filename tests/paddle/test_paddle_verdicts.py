@@ -43,10 +43,12 @@ def test_example_under_paddles_launcher(tmp_path):
     assert "loss.backward()" in run.lines[0] and not run.leftovers
 
 
+@pytest.mark.slow
 def test_ranks_that_gloo_aborts_in_backward_are_victims(tmp_path):
     assert_fault(watch(tmp_path, launched(3, FAULTS, "killed_while_training"), env=ON_GLOO), "died", [2])
 
 
+@pytest.mark.slow
 def test_spawn(tmp_path):
     run = watch(tmp_path, [sys.executable, FAULTS, "raises", "spawn"], *KILL)
     assert_fault(run, "died", [1])

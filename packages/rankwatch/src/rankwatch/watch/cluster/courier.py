@@ -20,6 +20,7 @@ from rankwatch.watch.cluster.membership import Membership
 from rankwatch.watch.cluster.messages import Ruling, Summary
 from rankwatch.watch.cluster.reporter import Outbox
 
+_TIME_TO_JOIN = 5.0
 _LINGER = 2.0
 """How long a watcher whose command has ended waits for the others, so that the last verdict covers them all."""
 _ALONE = 1.0
@@ -189,7 +190,8 @@ class Courier:
             for node in nodes
             for part in node.summary.parts
         )
-        is_last = is_leaving and ((is_over and has_all_parcels and len(nodes) == watchers) or self._has_lingered())
+        has_heard_all = is_over and has_all_parcels and len(nodes) == watchers and not self._expects_company(nodes)
+        is_last = is_leaving and (has_heard_all or self._has_lingered())
         if watchers > 1:
             self._consider(judge, nodes, now, last=is_last)
         member.post(watchers, judge.ruling, is_vacant=is_last, is_closed=is_last and is_over)
@@ -221,6 +223,12 @@ class Courier:
             self._judging.join(messages.period(watchers))
             if self._judging.is_alive():
                 self._member.post(watchers, judge.ruling)
+
+    def _expects_company(self, nodes: Sequence[Node]) -> bool:
+        """A short job can end here before the watcher of the ranks that it spoke with has joined the run."""
+        if len(nodes) > 1 or time.monotonic() > self._started_at + _TIME_TO_JOIN:
+            return False
+        return any(part.has_communicated and not part.is_whole for part in self.outbox.parts)
 
     def _has_lingered(self) -> bool:
         """For longer where the job has failed and no one is named yet: a node may be about to count as lost."""
