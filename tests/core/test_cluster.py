@@ -109,6 +109,7 @@ def test_exception_that_a_framework_catches_is_seen_inside_the_with_block_of_att
     assert nodes.line.endswith("# !")
 
 
+@pytest.mark.slow
 def test_judge_that_is_killed_alone_blames_no_one_and_another_takes_over(nodes):
     start(nodes, PAUSE + toys.HEALTHY + HANGS, "--stall-after", 1, *KILL, layout=("0", "1 2", "3"))
     until(lambda: nodes.board.watchers == 3 and all("ready" in run.out for run in nodes.runs), "start")

@@ -39,6 +39,7 @@ def test_interrupted_hang_leaves_its_verdict_and_no_process(tmp_path, send, numb
         assert (run.verdict["cause"], run.verdict["culprits"], run.verdict["final"]) == ("skipped", [1], True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_before_stall_after_names_the_rank_that_was_waited_for(tmp_path):
     with Run(tmp_path, toys.job(tmp_path, f"print('ready', flush=True){toys.STALLS}"), env=toys.env()) as run:
         run.wait_for("ready")
@@ -56,6 +57,7 @@ def test_ctrl_c_on_a_healthy_job_blames_no_one(tmp_path):
         assert (run.wait().status, run.verdict["cause"], run.leftovers) == (130, "none", [])
 
 
+@pytest.mark.slow
 def test_stopping_and_resuming_the_whole_job_is_no_stall(tmp_path):
     body = "print('ready', flush=True)\nfor _ in range(12):\n    time.sleep(toy.rank / 10); toy.collective('barrier')"
     with Run(tmp_path, toys.job(tmp_path, body), "--stall-after", 2, env=toys.env()) as run:

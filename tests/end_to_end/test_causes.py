@@ -112,11 +112,13 @@ def test_stall_is_withdrawn_when_the_job_moves_again(tmp_path):
     assert "rank 1 is busy" in run.headlines[0]
 
 
+@pytest.mark.slow
 def test_wait_that_the_groups_timeout_cuts_short_is_blamed_on_the_absent_rank(tmp_path):
     run = run_scenario(tmp_path, "stalled", "asleep", 3, env={"GROUP_TIMEOUT": "6"})
     assert_fault(run, "stalled", [1], proven=False)
 
 
+@pytest.mark.slow
 def test_rank_in_a_store_wait_is_not_called_stalled(tmp_path):
     assert_fault(run_scenario(tmp_path, "stalled", "in_a_store_wait", 2, stall_after=3), "unknown", [], proven=False)
 

@@ -46,5 +46,6 @@ def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, c
     assert_fault(run(scenario, ranks), cause, culprits)
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_the_device_are_not_called_stalled(run):
     assert_fault(run("asleep", 3, stall_after=3), "stalled", [1], proven=False)

@@ -30,6 +30,7 @@ def run(request, tmp_path):
         "one_rank_estimates_a_call",
     ],
 )
+@pytest.mark.sampled
 def test_healthy_job_hears_nothing(run, scenario):
     assert_healthy(run(scenario, 2))
 
@@ -46,10 +47,12 @@ def test_healthy_job_hears_nothing(run, scenario):
         ("raises", 3, "died", [1]),
     ],
 )
+@pytest.mark.sampled
 def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, cause, culprits):
     assert_fault(run(scenario, ranks), cause, culprits)
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_the_device_are_not_called_stalled(run):
     assert_fault(run("asleep", 3, stall_after=8), "stalled", [1], proven=False)
 
