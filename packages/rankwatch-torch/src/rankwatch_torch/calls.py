@@ -80,10 +80,10 @@ def tensors(argument: Any) -> Sequence[torch.Tensor]:
 
 
 def read(spelling: Spelling, args: Sequence[Any], group: Any, device: torch.device) -> Facts:
-    op, _, data_at, reduce_op, root, peer, tag = spelling
+    _, _, data_at, reduce_op, root, peer, tag = spelling
     data = () if data_at is None else tensors(args[data_at])
     send = recv = _NO_SPLITS
-    if op == "all_to_all":
+    if spelling.has_splits:
         rows_in, rows_out = ((), ()) if isinstance(args[0], list) else (args[4], args[3])
         send, recv = _splits(args[1], rows_in, group.size()), _splits(args[0], rows_out, group.size())
     return Facts(

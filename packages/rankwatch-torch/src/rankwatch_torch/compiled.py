@@ -72,7 +72,7 @@ class Compiled:
             recorder.give_up(None if theirs else error)
         return theirs
 
-    def _plan(self, spelling: calls.Spelling, group: Any, *facts: Any) -> tuple[object, object, bool] | None:
+    def _plan(self, spelling: calls.Spelling, group: Any, *facts: Any) -> tuple[object, object, bool]:
         """The plan; the form with which C++ may begin the call itself; and whether all this lasts."""
         recorder, plan = self._recorder, self._kernels.plan(spelling, group, calls.Facts(*facts))
         handle = plan.handle

@@ -126,7 +126,7 @@ class Kernels:
             timed=timed,
             on_behalf_of=self._backward.caller(),
         )
-        if recorder.claims and recorder.is_claimed:
+        if recorder.is_claimed:
             return None
         return functools.partial(self._returned, record, device if on_nccl else None, batch, outputs)
 

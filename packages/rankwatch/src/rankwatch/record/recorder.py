@@ -332,7 +332,7 @@ class Recorder:
         assert self.ledger
         flags = (layout.BATCHED if batched else 0) | (layout.TIMED if timed else 0)
         record = self.ledger.begin(self.form(group, backend, call, numbered), flags, stream, on_behalf_of)
-        if self.claims and self.is_claimed:
+        if self.is_claimed:
             self.claims[threading.get_ident()].append(record)
         if self.is_observed:
             self._plugins.call("rankwatch_task_issued", task=self._task(record))
