@@ -1,0 +1,1 @@
+"""A benchmark of collectives, trace replay and a bandwidth model."""

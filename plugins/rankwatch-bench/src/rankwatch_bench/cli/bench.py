@@ -1,0 +1,3 @@
+"""`rankwatch bench`"""
+
+RANKWATCH_API = 1

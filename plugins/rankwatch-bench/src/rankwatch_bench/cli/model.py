@@ -1,0 +1,3 @@
+"""`rankwatch model`"""
+
+RANKWATCH_API = 1

@@ -1,0 +1,3 @@
+"""`rankwatch replay`"""
+
+RANKWATCH_API = 1
