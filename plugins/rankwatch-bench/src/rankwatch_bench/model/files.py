@@ -1,0 +1,20 @@
+"""The text of an input, up to a limit."""
+
+from __future__ import annotations
+
+import click
+
+from rankwatch_bench import units
+from rankwatch_bench.errors import BadInput
+
+
+def read_text(name: str, most_bytes: int) -> str:
+    """`-` is standard input."""
+    try:
+        with click.open_file(name, "rb") as file:
+            content: bytes = file.read(most_bytes + 1)
+    except OSError as error:
+        raise BadInput(f"{name} cannot be read: {error.strerror}") from error
+    if len(content) > most_bytes:
+        raise BadInput(f"{name} is larger than the limit of {units.size(most_bytes)}")
+    return content.decode("utf-8-sig", "replace")

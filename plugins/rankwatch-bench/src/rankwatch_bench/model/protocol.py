@@ -1,0 +1,34 @@
+"""What a model is, whether fitted or a user's own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from rankwatch_bench.errors import BadInput
+
+
+class NotMeasured(BadInput):
+    """The model has nothing on this collective."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    seconds: float
+    extrapolated: tuple[str, ...] = ()
+    """Why the time lies outside what was measured, in words."""
+    same_links: bool = True
+    """False if the measurements ran over other links, such as NVLink for a question about two hosts."""
+
+
+@runtime_checkable
+class Model(Protocol):
+    """Any object with this method:
+
+    class Wire:
+        def predict(self, collective, ranks, size, ranks_per_host=None):
+            return Prediction(20e-6 + size / 25e9)
+    """
+
+    def predict(self, collective: str, ranks: int, size: int, ranks_per_host: int | None = None) -> Prediction:
+        """The time of one call. `size` is the whole buffer in bytes, as nccl-tests counts it."""
