@@ -9,18 +9,51 @@ MOST_RANKS = 2**24
 LARGEST_SIZE = 2**60
 SHORTEST, LONGEST = 1e-12, 1e9
 
+# Beyond an end, the slope comes from sizes this far apart: between near ones it is mostly noise.
+_SPAN = 2
+_CLEAR_RISE = 1.2
+_FAR = 16
+_LEAST_LATENCY = 0.01
+
 
 @dataclass(frozen=True)
 class Curve:
+    """A latency and a bandwidth of its own between each two measured sizes, as NCCL changes protocol with the size."""
+
     collective: str
     ranks: int
     ranks_per_host: int | None
     """None where the measurement does not say."""
     points: tuple[tuple[int, float], ...]
-    """Bytes and seconds, by rising size."""
+    """Bytes and seconds, by rising size. A barrier has one point, at 0 bytes."""
     sources: tuple[str, ...] = ()
 
+    def covers(self, size: float) -> bool:
+        return self.points[0][0] <= size <= self.points[-1][0]
+
+    def lacks_bandwidth_for(self, size: float) -> bool:
+        """Whether the sweep ended far below this size, with the time still all latency."""
+        largest, last = self.points[-1]
+        return 0 < largest * _FAR < size and last < _SPAN * min(seconds for _, seconds in self.points)
+
     def seconds(self, size: float) -> float:
-        place = min(max(bisect_left(self.points, (size,)), 1), len(self.points) - 1)
-        (left, before), (right, after) = self.points[place - 1], self.points[place]
-        return before if left == right else max(before + (after - before) * (size - left) / (right - left), 0.0)
+        (smallest, first), (largest, last) = self.points[0], self.points[-1]
+        if not largest or self.covers(size):
+            return self._within(size)
+        if size < smallest:
+            reach = min(smallest * _SPAN, largest)
+            slope = (self._within(reach) - first) / (reach - smallest) if reach > smallest else first / smallest
+            latency = min(max(first - slope * smallest, first * _LEAST_LATENCY), first)
+            return latency + (first - latency) * size / smallest
+        slope, reach = last / largest, max(largest // _SPAN, smallest)
+        if last >= _CLEAR_RISE * self._within(reach):
+            slope = min(slope, (last - self._within(reach)) / (largest - reach))
+        return last + slope * (size - largest)
+
+    def _within(self, size: float) -> float:
+        place = bisect_left(self.points, (size,))
+        if place in (0, len(self.points)):
+            return self.points[max(place - 1, 0)][1]
+        (left, before), (right, after) = self.points[place - 1 : place + 1]
+        share = (size - left) / (right - left)
+        return before * (1 - share) + after * share

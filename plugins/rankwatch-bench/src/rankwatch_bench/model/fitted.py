@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.model.curve import Curve
+from rankwatch_bench.model.curve import LARGEST_SIZE, MOST_RANKS, Curve
 from rankwatch_bench.model.protocol import NotMeasured, Prediction
 
 # nccl-tests rounds a size down to a multiple of the ranks, so `-e 16G` ends a little short of 16 GiB.
@@ -23,30 +23,38 @@ class Fitted:
 
     def predict(self, collective: str, ranks: int, size: int, ranks_per_host: int | None = None) -> Prediction:
         collective = collectives.named(collective)
-        if ranks < 1 or size < 0 or (ranks_per_host is not None and ranks_per_host < 1):
-            raise BadInput(f"there is no call of {size} bytes on {layout(ranks, ranks_per_host)}")
+        if not (1 <= ranks <= MOST_RANKS and 0 <= size <= LARGEST_SIZE) or (ranks_per_host or 0) < 0:
+            raise BadInput(f"no call has {size} bytes on {layout(ranks, ranks_per_host)}")
         curves = self.curves_of(collective)
         # One rank only copies, which says nothing about several, nor they about it.
         curves = [curve for curve in curves if (curve.ranks == 1) == (ranks == 1)]
         if not curves and ranks == 1:
-            return Prediction(0.0, ("one rank was not measured, and is taken to need no time",), same_links=False)
+            return Prediction(0.0, ("one rank was not measured, and is taken to need no time",), guessed=True)
         if not curves:
             raise NotMeasured(f"the model has {collective} on one rank only, which sends nothing")
 
         per_host = min(ranks_per_host, ranks) if ranks_per_host else _usual_per_host(curves, ranks)
         rows, other_links = _over_like_links(curves, ranks, per_host)
         reasons = [other_links] if other_links else []
-        logarithm = 0.0
+        logarithm, guessed = 0.0, bool(other_links)
         for row, row_weight in rows:
             by_ranks = {curve.ranks: curve for curve in row}
-            reasons += _outside_ranks(row, ranks)
-            for measured, weight in _between(by_ranks, ranks):
+            wanted = _on_as_many_hosts(row[0], ranks, per_host)
+            if not min(by_ranks) <= wanted <= max(by_ranks):
+                nearest = by_ranks[_between(by_ranks, wanted)[0][0]]
+                side = "above" if wanted > nearest.ranks else "below"
+                count = "ranks" if wanted == ranks else "hosts"
+                reasons.append(
+                    f"the number of {count} is {side} the nearest measured: {layout(nearest.ranks, nearest.ranks_per_host)}"
+                )
+            for measured, weight in _between(by_ranks, wanted):
                 curve = by_ranks[measured]
                 logarithm += row_weight * weight * math.log(_carried_over(curve, ranks, per_host, size))
                 reasons += _outside_sizes(curve, size)
+                guessed |= curve.lacks_bandwidth_for(size)
                 if ranks_per_host and not curve.ranks_per_host:
                     reasons.append(f"the measurement on {curve.ranks} ranks does not say how many shared a host")
-        return Prediction(math.exp(logarithm), tuple(dict.fromkeys(reasons)), same_links=not other_links)
+        return Prediction(math.exp(logarithm), tuple(dict.fromkeys(reasons)), guessed)
 
     def curves_of(self, collective: str) -> list[Curve]:
         found = [curve for curve in self.curves if curve.collective == collective]
@@ -107,7 +115,7 @@ def _over_like_links(
     return rows, None
 
 
-def _between(measured: Collection[int], wanted: int) -> list[tuple[int, float]]:
+def _between(measured: Collection[int], wanted: float) -> list[tuple[int, float]]:
     """The nearest on each side, with weights on a logarithmic scale."""
     below = max((count for count in measured if count <= wanted), default=0)
     above = min((count for count in measured if count >= wanted), default=0)
@@ -137,12 +145,11 @@ def _share(collective: str, ranks: int, per_host: int | None) -> float:
     return collectives.bus_factor(collective, ranks)
 
 
-def _outside_ranks(row: Sequence[Curve], ranks: int) -> list[str]:
-    nearest = min(row, key=lambda curve: abs(curve.ranks - ranks))
-    if min(curve.ranks for curve in row) <= ranks <= max(curve.ranks for curve in row):
-        return []
-    side = "more" if ranks > nearest.ranks else "fewer"
-    return [f"{ranks} ranks are {side} than the nearest measured: {layout(nearest.ranks, nearest.ranks_per_host)}"]
+def _on_as_many_hosts(curve: Curve, ranks: int, per_host: int | None) -> float:
+    """The ranks that as many hosts would hold, if they were as full as the curve's."""
+    if per_host and curve.ranks_per_host and per_host < ranks and curve.ranks_per_host < curve.ranks:
+        return ranks * curve.ranks_per_host / per_host
+    return ranks
 
 
 def _outside_sizes(curve: Curve, size: int) -> list[str]:
@@ -152,4 +159,5 @@ def _outside_sizes(curve: Curve, size: int) -> list[str]:
         return []
     if size < smallest:
         return [f"the size is below the smallest measured, {units.size(smallest)}"]
-    return [f"the size is above the largest measured, {units.size(largest)}"]
+    caveat = ", up to which the time is all latency" if curve.lacks_bandwidth_for(size) else ""
+    return [f"the size is above the largest measured, {units.size(largest)}{caveat}"]

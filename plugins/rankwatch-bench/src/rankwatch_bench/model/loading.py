@@ -73,7 +73,7 @@ class _UsersModel:
             )
         reasons: object = answer.extrapolated
         in_words = (reasons,) if isinstance(reasons, str) else tuple(map(str, answer.extrapolated or ()))
-        return Prediction(float(answer.seconds), in_words, bool(answer.same_links))
+        return Prediction(float(answer.seconds), in_words, bool(answer.guessed))
 
 
 def _is_time(seconds: object) -> bool:

@@ -17,8 +17,8 @@ class Prediction:
     seconds: float
     extrapolated: tuple[str, ...] = ()
     """Why the time lies outside what was measured, in words."""
-    same_links: bool = True
-    """False if the measurements ran over other links, such as NVLink for a question about two hosts."""
+    guessed: bool = False
+    """Nothing like it was measured, such as NVLink alone for a question about two hosts. It may be severalfold off."""
 
 
 @runtime_checkable

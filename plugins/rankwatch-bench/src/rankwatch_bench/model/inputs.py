@@ -1,0 +1,94 @@
+"""From the files and flags of `rankwatch model fit` to sweeps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rankwatch.text import names
+from rankwatch_bench import collectives
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.model import files, logs, results
+from rankwatch_bench.model.curve import LONGEST, SHORTEST
+from rankwatch_bench.model.fitted import layout
+from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.tables import tables
+
+MOST_BYTES = 128 * 2**20
+
+# nccl-tests spells these as C does, and `rankwatch bench` as the frameworks do.
+_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64", "prod": "product"}
+
+
+def split(argument: str) -> tuple[str | None, str]:
+    """The collective and the file of `all_gather=old.log`, or None and a plain file."""
+    label, found, name = argument.partition("=")
+    if not found or os.path.lexists(argument) or not os.path.lexists(name):
+        return None, argument
+    return collectives.named(label), name
+
+
+def read(arguments: Sequence[str], options: Options) -> list[Sweep]:
+    sweeps, unlabelled = [], []
+    for label, name in map(split, dict.fromkeys(arguments)):
+        found = _read_file(name, replace(options, collective=label or options.collective))
+        _check_flag(f"{label}=", label, found, "collective")
+        sweeps += found
+        unlabelled += [] if label else found
+    if not sweeps:
+        raise BadInput(f"there is nothing to fit in {names('file', list(arguments))}")
+    _check_flag(f"--collective {options.collective}", options.collective, unlabelled, "collective")
+    _check_flag(f"--ranks {options.ranks}", options.ranks, sweeps, "ranks")
+    _check_flag(f"--ranks-per-host {options.ranks_per_host}", options.ranks_per_host, sweeps, "ranks_per_host")
+    return sweeps
+
+
+def check_output(output: Path, arguments: Sequence[str]) -> None:
+    """`-o *.log` is an easy slip, and a measurement can take a cluster an hour."""
+    if not os.path.isfile(output):
+        return
+    if any(os.path.exists(name) and output.samefile(name) for _, name in map(split, arguments)):
+        raise BadInput(f"-o {output} is also an input. Choose another name for the model")
+    text = files.read_text(str(output), MOST_BYTES)
+    if '"results":' in text if results.is_json(text) else results.is_csv(text) or tables(text):
+        raise BadInput(f"-o {output} holds measurements, which the model would replace. Choose another name")
+
+
+def only(sweeps: Sequence[Sweep], field: str, wanted: str | None) -> list[Sweep]:
+    """Those of one dtype or reduce op, and those that have none."""
+    if wanted is None:
+        return list(sweeps)
+    has = [_SPELLINGS.get(value, value) for value in (getattr(sweep, field) for sweep in sweeps)]
+    spelled = _SPELLINGS.get(wanted.lower(), wanted.lower())
+    if spelled not in has:
+        others = ", ".join(sorted(set(has) - {""})) or "none"
+        raise BadInput(f"--{field.replace('_', '-')} {wanted} matches no measurement. The files have {others}")
+    return [sweep for sweep, value in zip(sweeps, has, strict=True) if value in (spelled, "")]
+
+
+def _read_file(name: str, options: Options) -> list[Sweep]:
+    text = files.read_text(name, MOST_BYTES)
+    reader = results.read_json if results.is_json(text) else results.read_csv if results.is_csv(text) else logs.read
+    found = reader("standard input" if name == "-" else name, text, options)
+    sweeps = [timed for sweep in found if (timed := _timed(sweep)).points]
+    if found and not sweeps:
+        raise BadInput(f"{name} has no row with a size and a time above 0")
+    return sweeps
+
+
+def _timed(sweep: Sweep) -> Sweep:
+    points = [(size, seconds) for size, seconds in sweep.points if SHORTEST <= seconds <= LONGEST]
+    if sweep.collective == "barrier":
+        return replace(sweep, points=tuple((0, seconds) for _, seconds in points), dtype="")
+    # NCCL returns from an empty call at once, which says nothing about the network.
+    return replace(sweep, points=tuple(point for point in points if point[0]))
+
+
+def _check_flag(flag: str, value: object, sweeps: Sequence[Sweep], field: str) -> None:
+    """A flag only fills gaps. If no file took it or agrees with it, the user believes something false."""
+    if value is not None and sweeps and all(getattr(sweep, field) != value for sweep in sweeps):
+        first = sweeps[0]
+        has = f"{first.collective} on {layout(first.ranks, first.ranks_per_host)}"
+        raise BadInput(f"{flag} contradicts {first.source}, which has {has}")

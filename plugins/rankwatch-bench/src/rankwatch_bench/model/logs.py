@@ -1,0 +1,96 @@
+"""Sweeps from a log of nccl-tests or rccl-tests, or from the table of `rankwatch bench`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from rankwatch.text import shorten
+from rankwatch_bench import collectives, units
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.model import world
+from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.tables import Table, tables
+
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+
+
+def read(name: str, text: str, options: Options) -> list[Sweep]:
+    found = tables(text)
+    if not found:
+        raise BadInput(f"{name} holds neither a table of nccl-tests nor results of `rankwatch bench`")
+    sweeps = []
+    for table in found:
+        where = f"{name}, line {table.line}" if len(found) > 1 and table.line else name
+        if _is_usable(name, where, table, options):
+            sweeps += _sweeps(name, where, table, options)
+    return sweeps
+
+
+def _is_usable(name: str, where: str, table: Table, options: Options) -> bool:
+    timed = [row for row in table.rows if row.timings]
+    run = shorten(table.program or "the run", 60)
+    if wrong := _wrong(table):
+        options.unfinished(f"{where}: {run} failed its check, with {wrong}", has_rows=False)
+        return False
+    if table.failure:
+        line, words = table.failure
+        if table.ended:
+            options.warn(f"{name}, line {line}: a failure follows a whole table: {shorten(words, 200)}")
+        else:
+            options.unfinished(f"{name}, line {line}: {run} failed: {shorten(words, 200)}", has_rows=bool(timed))
+    elif not timed:
+        problem = "has no row that can be read" if table.ended else "is cut off before its first row"
+        options.unfinished(f"{where}: {run} {problem}", has_rows=False)
+    elif not table.ended:
+        last, (factor, increment) = table.rows[-1], table.step
+        if len(last.timings) < len(timed[0].timings):
+            options.unfinished(f"{name}, line {last.line}: {run} is cut off in the middle of a row", has_rows=True)
+        elif table.largest is None and not table.program:
+            options.warn(f"{where} ends at {units.size(last.size)} with no closing lines, so it may be cut off")
+        # A size is rounded down to a multiple of the ranks, so it may be a little under its step.
+        elif table.largest is None or (last.size * factor + increment) * 1.001 <= table.largest:
+            options.unfinished(f"{name}, line {last.line}: {run} is cut off at {units.size(last.size)}", has_rows=True)
+    return bool(timed)
+
+
+def _wrong(table: Table) -> str | None:
+    # Old versions print the largest rounding error in that column, and judge it in the closing lines only.
+    for row in table.rows if "#wrong" in table.columns else ():
+        for timing in row.timings:
+            if timing.check[0].isdigit() and float(timing.check):
+                return f"{timing.check} wrong elements at {units.size(row.size)}"
+    return f"{table.out_of_bounds} values out of bounds" if table.out_of_bounds else None
+
+
+def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep]:
+    if "cputime" in table.columns:
+        raise BadInput(f"{where} has the CPU's time to launch each call, not the call's time. Run it without -C 1")
+    program = table.program or (min(table.commands) if len(table.commands) == 1 else None)
+    if program:
+        try:
+            collective = collectives.named(program.rpartition("/")[2].partition("_perf")[0])
+        except BadInput:
+            options.warn(f"{where}: {shorten(program, 60)} is left out, as the model has no such collective")
+            return []
+    elif options.collective:
+        collective = options.collective
+        if collective in _REDUCING and not any(row.reduce_op for row in table.rows):
+            raise BadInput(f"{where} has no reduce op in its rows, so it is no {collective}. Check --collective")
+    else:
+        raise BadInput(f"{where} does not name its collective. Pass --collective, such as --collective all_reduce")
+    ranks, per_host = world.find(where, table, collective, is_named=bool(program), options=options)
+
+    if options.in_place and not table.columns:
+        raise BadInput(f"{where} has no header, so --in-place cannot tell its columns apart")
+    wanted = len(table.timing_columns) - 1 if options.in_place else 0
+    points = defaultdict(list)
+    reduce_op = ""
+    for row in table.rows:
+        reduce_op = reduce_op if row.reduce_op == "?" else row.reduce_op
+        if len(row.timings) > wanted:
+            seconds = float(row.timings[wanted].time) * table.time_unit
+            points[row.dtype, reduce_op if collective in _REDUCING else ""].append((row.size, seconds))
+        elif table.ended or row is not table.rows[-1]:
+            options.warn(f"{name}, line {row.line}: the row cannot be read, and is left out")
+    hardware = table.devices[0].name if table.devices else ""
+    return [Sweep(name, collective, ranks, per_host, tuple(rows), *kind, hardware) for kind, rows in points.items()]

@@ -1,0 +1,88 @@
+"""How many ranks a table of nccl-tests ran on, and on how many hosts."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from decimal import Decimal
+
+from rankwatch_bench.collectives import bus_factor
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.model.curve import MOST_RANKS
+from rankwatch_bench.model.sweep import Options
+from rankwatch_bench.model.tables import Table
+
+_ANY = range(1, MOST_RANKS + 1)
+
+
+def find(where: str, table: Table, collective: str, *, is_named: bool, options: Options) -> tuple[int, int | None]:
+    """Ranks, and ranks per host if known. The device list says, and busbw over algbw checks it or stands in for it."""
+    devices = sorted({device.rank: device for device in table.devices}.values(), key=lambda device: device.rank)
+    # With NCCL_TESTS_SPLIT the table is that of the first rank's group.
+    members = [device for device in devices if device.group == devices[0].group]
+    listed = len(members) if len(members) < len(devices) else devices[-1].rank + 1 if devices else 0
+    low, high = _factor(table, collective)
+    fitting = _ANY[
+        bisect_left(_ANY, low, key=lambda ranks: bus_factor(collective, ranks)) : bisect_right(
+            _ANY, high, key=lambda ranks: bus_factor(collective, ranks)
+        )
+    ]
+    if listed in fitting:
+        ranks = listed
+    elif options.ranks and options.ranks in fitting:
+        ranks = options.ranks
+    elif len(fitting) == 1 and fitting[0] > listed and (is_named or not listed):
+        ranks = fitting[0]
+        options.warn(f"{where} lists {listed or 'no'} devices. busbw over algbw shows that it ran on {ranks} ranks")
+    else:
+        raise BadInput(_why_unknown(where, collective, (low + high) / 2, fitting, listed, is_named, options.ranks))
+
+    hosts = Counter(device.host for device in members)
+    # A list that someone shortened still shows a whole host if it goes on to the next without a gap.
+    unbroken = {device.host for place, device in enumerate(members) if device.rank == place}
+    if len(members) == ranks or (len(members) < ranks and len(unbroken) > 1):
+        return ranks, max(hosts.values())
+    return ranks, min(options.ranks_per_host, ranks) if options.ranks_per_host else None
+
+
+def _why_unknown(
+    where: str, collective: str, factor: float, fitting: range, listed: int, is_named: bool, given: int | None
+) -> str:
+    seen = f"{where}: its bus bandwidth is {factor:.3g} times its algorithm bandwidth"
+    if not fitting or (listed and not is_named):
+        on = f"its {listed} ranks" if listed else "any number of ranks"
+        advice = "Was it edited?" if is_named else "Check --collective"
+        shortened = ", or pass --ranks if its device list is not whole" if fitting else ""
+        return f"{seen}, which {collective} does not give on {on}. {advice}{shortened}"
+    last = " or more" if fitting[-1] == MOST_RANKS else f" to {fitting[-1]}" if len(fitting) > 1 else ""
+    if given:
+        return f"{seen}, which means {fitting[0]}{last} ranks, not the {given} of --ranks"
+    if listed:
+        return f"{seen}, which means {fitting[0]}{last} ranks, but it lists {listed}. Pass --ranks"
+    return f"{where} lists no devices, and its bandwidths fit {fitting[0]}{last} ranks. Pass --ranks"
+
+
+def _factor(table: Table, collective: str) -> tuple[float, float]:
+    """Bounds on the bus factor that the printed digits of every row allow."""
+    timings = [(row.size, timing) for row in table.rows for timing in row.timings]
+    low, high = _ratio([(_rounded(timing.busbw), _rounded(timing.algbw)) for _, timing in timings])
+    if low <= 1 <= high and collective in ("all_gather", "reduce_scatter"):
+        # Old versions put the factor into these two's algbw as well.
+        per_unit = 1e-9 / table.time_unit
+        times = [(size * per_unit, _rounded(timing.time), timing) for size, timing in timings]
+        rates = [(_rounded(one.busbw), (size / most, size / least)) for size, (least, most), one in times if least]
+        return _ratio(rates)
+    return low, high
+
+
+def _ratio(pairs: list[tuple[tuple[float, float], tuple[float, float]]]) -> tuple[float, float]:
+    low = max((above[0] / below[1] for above, below in pairs if below[1]), default=0.0)
+    high = min((above[1] / below[0] for above, below in pairs if below[0]), default=math.inf)
+    return low, high
+
+
+def _rounded(cell: str) -> tuple[float, float]:
+    """The least and the most that would be printed so."""
+    half = 0.5001 * 10.0 ** int(Decimal(cell).as_tuple().exponent)
+    return max(float(cell) - half, 0.0), float(cell) + half
