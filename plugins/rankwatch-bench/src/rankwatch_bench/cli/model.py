@@ -107,8 +107,7 @@ def predict(
 @click.argument("source", metavar="MODEL")
 def show(source: str) -> None:
     """List what a fitted model has measured."""
-    from rankwatch_bench.model import load, summary
-    from rankwatch_bench.model.fitted import Fitted
+    from rankwatch_bench.model import Fitted, load, summary
 
     if not isinstance(fitted := load(source), Fitted):
         raise BadInput(f"{source} is a model in Python, which does not list what it has measured")

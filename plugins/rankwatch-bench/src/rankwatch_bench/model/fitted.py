@@ -41,12 +41,10 @@ class Fitted:
             by_ranks = {curve.ranks: curve for curve in row}
             wanted = _on_as_many_hosts(row[0], ranks, per_host)
             if not min(by_ranks) <= wanted <= max(by_ranks):
-                nearest = by_ranks[_between(by_ranks, wanted)[0][0]]
-                side = "above" if wanted > nearest.ranks else "below"
+                side, end = ("above", max(by_ranks)) if wanted > max(by_ranks) else ("below", min(by_ranks))
+                nearest = layout(end, by_ranks[end].ranks_per_host)
                 count = "ranks" if wanted == ranks else "hosts"
-                reasons.append(
-                    f"the number of {count} is {side} the nearest measured: {layout(nearest.ranks, nearest.ranks_per_host)}"
-                )
+                reasons.append(f"the number of {count} is {side} the nearest measured: {nearest}")
             for measured, weight in _between(by_ranks, wanted):
                 curve = by_ranks[measured]
                 logarithm += row_weight * weight * math.log(_carried_over(curve, ranks, per_host, size))

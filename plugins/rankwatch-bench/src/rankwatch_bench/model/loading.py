@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import stored
+from rankwatch_bench.model.fitted import Fitted
 from rankwatch_bench.model.protocol import Model, Prediction
 
 _IN_PYTHON = re.compile(r"(?!\d)\w[\w.]*:(?!\d)\w[\w.]*(?<!\.json)")
@@ -49,7 +50,7 @@ def _imported(source: str) -> object:
 def _checked(name: str, model: object) -> Model:
     if not isinstance(model, Model):
         raise BadInput(f"{name} is no model: it has no method predict(collective, ranks, size, ranks_per_host)")
-    return _UsersModel(name, model)
+    return model if isinstance(model, Fitted | _UsersModel) else _UsersModel(name, model)
 
 
 @dataclass(frozen=True)

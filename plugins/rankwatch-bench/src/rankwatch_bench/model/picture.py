@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, product
 
 from rankwatch_bench import units
 from rankwatch_bench.collectives import COLLECTIVES, bus_factor
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.model.curve import LARGEST_SIZE
+from rankwatch_bench.model.curve import LARGEST_SIZE, Curve
 from rankwatch_bench.model.fitted import Fitted, layout
 from rankwatch_bench.model.protocol import Model, NotMeasured
 from rankwatch_bench.plot import Points, Series
@@ -32,12 +32,8 @@ def series(
         raise BadInput("a model in Python does not list what it has measured. Pass --ranks")
     curves = []
     if isinstance(model, Fitted):
-        curves = [curve for name in collectives for curve in model.curves_of(name)] or list(model.curves)
+        curves = [curve for name in dict.fromkeys(collectives) for curve in model.curves_of(name)] or list(model.curves)
     curves = [curve for curve in curves if curve.collective != "barrier"]
-    if ranks:
-        calls = [(name, count, per_host) for name in collectives or COLLECTIVES for count in ranks if name != "barrier"]
-    else:
-        calls = [(curve.collective, curve.ranks, per_host or curve.ranks_per_host) for curve in curves]
 
     measured = sorted({size for curve in curves for size, _ in curve.points})
     low, high = (measured[0] // _MARGIN, min(measured[-1] * _MARGIN, LARGEST_SIZE)) if measured else _USUAL_SIZES
@@ -49,21 +45,33 @@ def series(
         raise BadInput(f"-b {units.size(low)} is not below -e {units.size(high)}")
     spread = {round(low * (high / low) ** (step / _SAMPLES)) for step in range(_SAMPLES + 1)}
 
+    def one(model: Model, collective: str, count: int, on_host: int | None, curve: Curve | None) -> Series:
+        dots = [point for point in curve.points if low <= point[0] <= high] if curve else []
+        return _series(model, collective, count, on_host, sorted(spread.union(size for size, _ in dots)), dots)
+
     drawn = []
-    for name, count, on_host in dict.fromkeys(calls):
-        alike = [curve for curve in curves if (curve.collective, curve.ranks) == (name, count)]
-        alike = [curve for curve in alike if not on_host or curve.ranks_per_host == min(on_host, count)]
-        # Where several were measured and none was asked for, the model answers for the fullest hosts.
-        points = max(alike, key=lambda curve: curve.ranks_per_host or 0).points if alike else ()
-        dots = [point for point in points if low <= point[0] <= high]
-        with suppress(*() if collectives else (NotMeasured,)):
-            drawn.append(_one(model, name, count, on_host, sorted(spread.union(size for size, _ in dots)), dots))
+    if ranks or per_host:
+        names = [name for name in collectives or COLLECTIVES if name != "barrier"]
+        for name, count in dict.fromkeys(product(names, ranks or sorted(curve.ranks for curve in curves))):
+            with suppress(*() if collectives else (NotMeasured,)):
+                drawn.append(one(model, name, count, per_host, _measured(curves, name, count, per_host)))
+    else:
+        drawn = [one(Fitted((own,)), own.collective, own.ranks, own.ranks_per_host, own) for own in curves]
     if not drawn:
         raise BadInput("there is nothing to plot: no collective that has a size was measured")
     return drawn
 
 
-def _one(model: Model, collective: str, ranks: int, per_host: int | None, sizes: Sequence[int], dots: Points) -> Series:
+def _measured(curves: Sequence[Curve], collective: str, ranks: int, per_host: int | None) -> Curve | None:
+    """Where several were measured and none was asked for, the model answers for the fullest hosts."""
+    alike = [curve for curve in curves if (curve.collective, curve.ranks) == (collective, ranks)]
+    alike = [curve for curve in alike if not per_host or curve.ranks_per_host == min(per_host, ranks)]
+    return max(alike, key=lambda curve: curve.ranks_per_host or 0, default=None)
+
+
+def _series(
+    model: Model, collective: str, ranks: int, per_host: int | None, sizes: Sequence[int], dots: Points
+) -> Series:
     answers = [model.predict(collective, ranks, size, per_host) for size in sizes]
     points = [(size, answer.seconds) for size, answer in zip(sizes, answers, strict=True)]
     line: list[tuple[float, float]] = []
