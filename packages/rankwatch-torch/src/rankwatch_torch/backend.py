@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
-from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Place
-from rankwatch_torch import private, rendezvous
+from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place
+from rankwatch_torch import private, rendezvous, streams
 from rankwatch_torch.connection import TorchConnection
 
 dist: Any = torch.distributed
@@ -146,6 +146,9 @@ class TorchBackend(Backend):
             dist.destroy_process_group()
 
     # Tensors
+
+    def take_device(self, device: str, local_rank: int) -> Device | None:
+        return None if _device(device).type == "cpu" else streams.Gpu(local_rank)
 
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
         if type(tensor) not in _PLAIN:

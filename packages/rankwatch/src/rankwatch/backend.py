@@ -63,6 +63,8 @@ class Offer:
     support: Sequence[Support]
     requirement: str = ""
     """What to give `pip install` when `load` raises ImportError."""
+    launcher: Sequence[str] = ()
+    """The command that starts `{ranks}` ranks on one machine, where torchrun's and Paddle's variables will not do."""
 
 
 class Place(NamedTuple):
@@ -184,6 +186,24 @@ class Connection(ABC):
         """Free the group's threads and descriptors. Its calls have finished, or were aborted."""
 
 
+class Device(ABC):
+    """The accelerator that a process has taken."""
+
+    name = ""
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """The memory that is left on it."""
+
+    @abstractmethod
+    def event(self) -> Any:
+        """Record an event that keeps the time, on the current stream. It does not block."""
+
+    @abstractmethod
+    def seconds(self, earlier: Any, later: Any) -> float:
+        """The time between two events. It blocks until the stream has passed both."""
+
+
 class Backend(ABC):
     """One process's part in one world."""
 
@@ -219,6 +239,20 @@ class Backend(ABC):
     @abstractmethod
     def connect(self, group: Declaration) -> Connection:
         """Make the native group. Every member has arrived and calls this now; no other rank does."""
+
+    def bare_call(self, native: Any, request: Request) -> Callable[[], object] | None:
+        """The framework's own blocking call on a native group, ready to repeat, where `run` costs much more.
+
+        It has no timeout of rankwatch's. Every member gets one or none, for the same request.
+        """
+        return None
+
+    def take_device(self, device: str, local_rank: int) -> Device | None:
+        """Make one of this host's accelerators current, before any group connects. Raise Unsupported if it has none.
+
+        None says that the backend keeps no time on such a device.
+        """
+        return None
 
     @abstractmethod
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:

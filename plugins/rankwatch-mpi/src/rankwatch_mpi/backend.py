@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import threading
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mpi4py.run
 import numpy
 
 from rankwatch import CommTimeout, InvalidArgument, LaunchError, Unsupported
-from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Place
+from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Place, Request
 from rankwatch.launch import launched_as, launcher
+from rankwatch_mpi import calls
 from rankwatch_mpi.board import Board
 from rankwatch_mpi.connection import MpiConnection, MpiWork
 
@@ -80,6 +82,10 @@ class MpiBackend(Backend):
             members.Free()
             everyone.Free()
         return MpiConnection(self._mpi, native)
+
+    def bare_call(self, native: Any, request: Request) -> Callable[[], object] | None:
+        name, arguments = calls.spell(self._mpi, native, request, even=not request.send_splits)
+        return functools.partial(getattr(native, name), *arguments)
 
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
         if not isinstance(tensor, numpy.ndarray):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +10,7 @@ import numpy
 
 from rankwatch import CommAborted, CommError, InvalidArgument
 from rankwatch.backend import Connection, Request, Work
-
-_OPS = {"sum": "SUM", "product": "PROD", "min": "MIN", "max": "MAX", "band": "BAND", "bor": "BOR", "bxor": "BXOR"}
-_AS_INTEGERS = {"bool": "uint8", "float16": "int16"}
-"""MPI's own types for them are optional, or have no min and max."""
+from rankwatch_mpi import calls
 
 _abandoned: list[object] = []
 """MPI cannot take a collective back, and may write to its arrays for as long as the process lives."""
@@ -50,7 +46,6 @@ class MpiConnection(Connection):
         self.native = communicator
         self._mpi = mpi
         self._rank = communicator.rank
-        self._ops = {name: getattr(mpi, theirs) for name, theirs in _OPS.items()}
         self._aborted = threading.Event()
         self._unfinished: set[MpiWork] = set()
 
@@ -85,45 +80,11 @@ class MpiConnection(Connection):
         return request.op == "all_gather" and request.input.ctypes.data == start
 
     def _run(self, request: Request) -> Work:
-        input, output = request.input, request.output
-        if stand_in := _AS_INTEGERS.get(request.dtype):
-            input, output = (array if array is None else array.view(stand_in) for array in (input, output))
+        name, arguments = calls.spell(self._mpi, self.native, request)
         try:
-            work = MpiWork(self._mpi, self._issue(request, input, output), self._aborted, self._unfinished)
+            started = getattr(self.native, f"I{name.lower()}")(*arguments)
         except self._mpi.Exception as error:
             raise CommError(f"{request.op} failed: {error}") from error
-        work.arrays = (input, output)
+        work = MpiWork(self._mpi, started, self._aborted, self._unfinished)
+        work.arrays = arguments
         return work
-
-    def _issue(self, request: Request, input: Any, output: Any) -> Any:
-        comm, in_place, root, op = self.native, self._mpi.IN_PLACE, request.root, self._ops.get(request.reduce_op)
-        match request.op:
-            case "all_reduce":
-                return comm.Iallreduce(in_place, output, op)
-            case "reduce":
-                return comm.Ireduce(*((in_place, output) if root == self._rank else (input, None)), op, root)
-            case "broadcast":
-                return comm.Ibcast(output, root)
-            case "all_gather":
-                return comm.Iallgather(in_place if numpy.may_share_memory(input, output) else input, output)
-            case "gather":
-                return comm.Igather(input, output, root)
-            case "scatter":
-                return comm.Iscatter(input, output, root)
-            case "reduce_scatter":
-                return comm.Ireduce_scatter_block(input, output, op)
-            case "all_to_all":
-                # Always the one with splits: a member that passes none must pair with one that does.
-                even = (request.count // comm.size,) * comm.size
-                send, recv = request.send_splits or even, request.recv_splits or even
-                return comm.Ialltoallv([input, _counts(send)], [output, _counts(recv)])
-            case "send":
-                return comm.Isend(input, request.peer, request.tag)
-            case "recv":
-                return comm.Irecv(output, request.peer, request.tag)
-            case _:
-                return comm.Ibarrier()
-
-
-def _counts(splits: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
-    return splits, list(itertools.accumulate(splits[:-1], initial=0))

@@ -25,4 +25,4 @@ def _load() -> Backend:
 
 @hookimpl
 def rankwatch_backend() -> Offer:
-    return Offer("mpi", _load, [SUPPORT], requirement="mpi4py mpich numpy")
+    return Offer("mpi", _load, [SUPPORT], requirement="mpi4py mpich numpy", launcher=("mpiexec", "-n", "{ranks}"))

@@ -7,16 +7,16 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
 import paddle
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
-from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Place
-from rankwatch_paddle import launch, private
-from rankwatch_paddle.comm import pool, stores
+from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place, Request
+from rankwatch_paddle import launch, private, streams
+from rankwatch_paddle.comm import bare, pool, stores
 from rankwatch_paddle.comm.connection import COLLECTIVES, PaddleConnection
 from rankwatch_paddle.comm.lines import Address, Line, Switchboard
 
@@ -121,7 +121,16 @@ class PaddleBackend(Backend):
         words = {rank: notice.decode().split() for rank, notice in found.items()}
         return {self._rank: own, **{rank: (host, int(port)) for rank, (host, port) in words.items()}}
 
+    def bare_call(self, native: Any, request: Request) -> Callable[[], object] | None:
+        return bare.on_gloo(native, request) if transport() == "gloo" else None
+
     # Tensors
+
+    def take_device(self, device: str, local_rank: int) -> Device | None:
+        _place(device)
+        if device != "cpu" and not paddle.device.cuda.device_count():
+            raise Unsupported("this process has no GPU")
+        return None if device == "cpu" else streams.Gpu(local_rank)
 
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
         if not isinstance(tensor, paddle.Tensor):

@@ -1,18 +1,14 @@
-"""Running a Python program as the ranks of a job on this machine."""
+"""Running a job on this machine to its end, with its output kept."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import socket
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import psutil
+from rankwatch.spawn import start_ranks, variables, wait_for_ranks
+
+__all__ = ["Finished", "run_ranks", "variables"]
 
 
 @dataclass(frozen=True)
@@ -34,48 +30,10 @@ def run_ranks(
 
     run_ranks(3, ["job.py"], launcher=["mpiexec", "-n", "{ranks}"])
     """
-    command = [*(word.replace("{ranks}", str(ranks)) for word in launcher), sys.executable, *arguments]
-    shared = {"OMP_NUM_THREADS": "1", **os.environ, **(environment or {})}
-    port = _free_port()
-    places = [{}] if launcher else [variables(rank, ranks, port) for rank in range(ranks)]
-    with tempfile.TemporaryFile("a+", errors="replace") as output, contextlib.ExitStack() as cleanup:
-        processes = []
-        for place in places:
-            env = {**shared, **place}
-            processes.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output))
-            cleanup.callback(_end, processes[-1])
-        deadline = time.monotonic() + timeout
-        # A rank that has failed leaves the others waiting.
-        while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
-            deadline = min(deadline, time.monotonic() + 10) if any(statuses) else deadline
-            time.sleep(0.02)
+    with (
+        tempfile.TemporaryFile("a+", errors="replace") as output,
+        start_ranks(ranks, arguments, launcher=launcher, environment=environment, output=output) as processes,
+    ):
+        statuses = wait_for_ranks(processes, timeout)
         output.seek(0)
         return Finished(tuple(statuses), output.read())
-
-
-def variables(rank: int, size: int, port: int) -> dict[str, str]:
-    """What torchrun and Paddle's launcher tell a rank."""
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "PADDLE_TRAINER_ID"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "PADDLE_TRAINERS_NUM"), str(size)),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "PADDLE_MASTER": f"127.0.0.1:{port}",
-        "PADDLE_CURRENT_ENDPOINT": f"127.0.0.1:{rank + 1}",  # it tells ranks apart, and nothing listens there
-    }
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
-        process.kill()
-        process.wait()
