@@ -1,0 +1,127 @@
+"""Running a command's work: as one rank of a launcher's job, or as ranks that are started here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import rankwatch
+from rankwatch import CommError, LaunchError, RankwatchError
+from rankwatch.backend import Offer
+from rankwatch.launch import launched_as
+from rankwatch.text import ranks
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.job.board import Board
+from rankwatch_bench.job.team import Refused, Team, complain
+
+FAILED, REFUSED, FAULT = 1, 2, 3
+_GRACE = 3.0
+
+Work = Callable[[Team], int]
+"""It returns the exit status."""
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | None
+    nproc: int | None
+    device: str | None
+    timeout: float
+
+
+def offer_for(options: Options) -> Offer:
+    """The backend, once it is clear that `--nproc` can be obeyed."""
+    from rankwatch import tools
+
+    try:
+        offer = tools.offer(options.backend)
+    except RankwatchError as error:
+        raise BadInput(f"--backend: {str(error).replace('backend=NAME', '--backend NAME')}") from error
+    if options.nproc and (place := launched_as()) and place[1] > 1:
+        raise BadInput(
+            f"--nproc {options.nproc}: a launcher has already made this process rank {place[0]} of {place[1]}."
+            " Leave out --nproc, or unset the launcher's variables"
+        )
+    if options.nproc and offer.launcher and not shutil.which(offer.launcher[0], path=_path()):
+        raise BadInput(f"--nproc: the {offer.name} backend starts its ranks with {offer.launcher[0]}, which is missing")
+    return offer
+
+
+def start(options: Options, works: Sequence[Work]) -> int:
+    """Start a rank for each work."""
+    from rankwatch import tools
+
+    offer = offer_for(options)
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "PATH": _path()}
+    with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder, contextlib.ExitStack() as cleanup:
+        for rank, work in enumerate(works):
+            Path(folder, str(rank)).write_bytes(pickle.dumps(work))
+        Path(folder, "options").write_bytes(pickle.dumps(replace(options, backend=offer.name)))
+        for number in (signal.SIGTERM, signal.SIGHUP):  # or the ranks would outlive this process
+            if signal.getsignal(number) == signal.SIG_DFL:
+                cleanup.callback(signal.signal, number, signal.signal(number, lambda n, _: sys.exit(128 + n)))
+        arguments = ["-m", "rankwatch_bench.job", folder]
+        processes = cleanup.enter_context(
+            tools.start_ranks(len(works), arguments, launcher=offer.launcher, environment=environment)
+        )
+        try:
+            statuses = tools.wait_for_ranks(processes, grace=_GRACE)
+        except KeyboardInterrupt:
+            tools.wait_for_ranks(processes, _GRACE)  # they have had it too, and rank 0 saves what it has
+            raise
+    if killed := {rank: -status for rank, status in enumerate(statuses) if status and status < 0}:
+        number = next(iter(killed.values()))
+        who = offer.launcher[0] if offer.launcher else ranks(killed)
+        complain(f"{who} ended on signal {number}" + ("; memory may have run out" if number == signal.SIGKILL else ""))
+        return FAILED
+    return next(filter(None, statuses), 0)
+
+
+def run_started(folder: Path) -> int:
+    """In a rank that `start` has started. Only its owner can write to that folder."""
+    options: Options = pickle.loads((folder / "options").read_bytes())
+
+    def work(team: Team) -> int:
+        own: Work = pickle.loads((folder / str(team.rank)).read_bytes())
+        return own(team)
+
+    return run_as_rank(options, work)
+
+
+def run_as_rank(options: Options, work: Work) -> int:
+    try:
+        world = rankwatch.init(options.backend, timeout=options.timeout, abort_on_timeout=True)
+    except RankwatchError as error:
+        hint = " Or pass --nproc N." if isinstance(error, LaunchError) and not options.nproc else ""
+        complain(f"{error}{hint}")
+        return REFUSED
+    if options.nproc and world.size != options.nproc:
+        complain(f"--nproc {options.nproc}: the backend sees a world of {world.size}; it needs a launcher of its own")
+        return REFUSED
+    try:
+        with world:
+            board = Board(world)
+            try:
+                status = work(Team(world, board, options.device))
+            except Refused:
+                status = REFUSED
+            status = board.broadcast(status, int)
+            board.gather(True, bool)  # rank 0 may host the store, and leaves last
+            return status
+    except (CommError, BadInput) as error:
+        complain(f"rank {world.rank}: {str(error).removeprefix(f'rank {world.rank}: ').splitlines()[0]}")
+        world.backend.stop(True)  # so that a launcher ends the ranks that wait for this one
+        return FAILED
+
+
+def _path() -> str:
+    """pip puts mpiexec beside Python, in an environment that may not be active."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])

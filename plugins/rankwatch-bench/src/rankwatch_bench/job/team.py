@@ -1,0 +1,115 @@
+"""One rank's view of the job: its world, its device, and refusals that all ranks share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from msgspec import Struct
+
+from rankwatch import CommError, Group, RankwatchError, Unsupported
+from rankwatch.backend import Device
+from rankwatch.text import printable
+from rankwatch_bench import units
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.job import memory
+from rankwatch_bench.job.board import Board
+from rankwatch_bench.job.clocks import Clock, EventClock, HostClock
+
+
+class Refused(Exception):
+    """Rank 0 has said why, and every rank raises this."""
+
+
+class Member(Struct, frozen=True):
+    host: str
+    pid: int
+    device: str
+    device_name: str
+
+
+class Team:
+    def __init__(self, world: Group, board: Board, device: str | None) -> None:
+        self.world, self.board, self.rank, self.size = world, board, world.rank, world.size
+        self.hosts = board.broadcast(board.gather(socket.gethostname(), str), list[str])
+        host = self.hosts[self.rank]
+        self._neighbours = self.hosts.count(host)
+        with self.together():
+            self.device, self._gpu = _take(world, device, self.hosts[: self.rank].count(host))
+        self.support = world.support[self.device]
+        self.clock: Clock = EventClock(self._gpu) if self._gpu else HostClock()
+        self.members = board.gather(Member(host, os.getpid(), self.device, self._gpu.name if self._gpu else ""), Member)
+        """On rank 0 alone."""
+        with self.together():
+            if odd := [rank for rank, member in enumerate(self.members) if member.device != self.device]:
+                raise BadInput(f"rank 0 has a {self.device} device, and rank {odd[0]} has none; pass --device")
+
+    @property
+    def waits_on_host(self) -> bool:
+        """Whether a call on the device must be waited for by the host, as there are no events to time it by."""
+        return self.device != "cpu" and self._gpu is None
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """For work of a rank's own that may be refused. If one rank's is, all stop, and the cause is said once."""
+        problem = ""
+        try:
+            yield
+        except CommError:
+            raise
+        except RankwatchError as error:
+            problem = str(error)
+        if problem := next(filter(None, self.board.gather(problem, str)), ""):
+            complain(problem)  # before the others hear of it: a launcher ends the job with the first of them
+        if self.board.broadcast(bool(problem), bool):
+            raise Refused
+
+    def line_up(self, group: Group) -> None:
+        if "barrier" in self.support.ops:
+            group.barrier()
+
+    def room(self) -> int:
+        """The bytes of buffers that this rank can hold."""
+        return self._gpu.free_bytes() if self._gpu else memory.available() // self._neighbours
+
+    def check_room(self, what: str, buffers: int, scratch: int) -> None:
+        """`scratch` is on the host, wherever the buffers are."""
+        host = f"{self.hosts[self.rank]} has {{}} free for each of its {self._neighbours} ranks"
+        needs = [(scratch + buffers * (self.device == "cpu"), memory.available() // self._neighbours, host)]
+        if self._gpu:
+            needs.append((buffers, self._gpu.free_bytes(), f"{self._gpu.name} has {{}} free"))
+        for needed, free, where in needs:
+            if needed > free:
+                has = where.replace("{}", units.size(free))
+                raise BadInput(f"{what} will not fit in memory: rank {self.rank} needs {units.size(needed)}, and {has}")
+
+    def allocate(self, count: int, dtype: str) -> Any:
+        return self.world.backend.allocate(count, dtype, self.device)
+
+
+def complain(message: str) -> None:
+    click.echo(f"rankwatch: error: {printable(message)}", err=True)
+
+
+def _take(world: Group, wanted: str | None, local_rank: int) -> tuple[str, Device | None]:
+    """The wanted device; or else an accelerator, if there is one."""
+    if wanted and wanted not in world.support:
+        raise BadInput(f"--device {wanted}: this backend has only {', '.join(world.support)}")
+    *hopes, last = [wanted] if wanted else sorted(world.support, key="cpu".__eq__)
+
+    def take(device: str) -> tuple[str, Device | None]:
+        taken = None if device == "cpu" else world.backend.take_device(device, local_rank)
+        world.backend.allocate(1, next(iter(world.support[device].dtypes)), device)
+        return device, taken
+
+    for device in hopes:
+        with contextlib.suppress(Unsupported):
+            return take(device)
+    try:
+        return take(last)
+    except Unsupported as error:
+        raise BadInput(f"--device {last}: rank {world.rank}: {error}") from error

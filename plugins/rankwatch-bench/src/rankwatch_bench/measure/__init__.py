@@ -1,0 +1,1 @@
+"""`rankwatch bench`: the time of each collective, by size."""

@@ -1,0 +1,96 @@
+"""A rank's part in `rankwatch bench`. Rank 0 also reports."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from tqdm import tqdm
+
+from rankwatch import Group
+from rankwatch.text import printable
+from rankwatch_bench import units
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.job.launch import FAULT
+from rankwatch_bench.job.team import Team
+from rankwatch_bench.measure import results, table, trial
+from rankwatch_bench.measure.settings import Settings, Sweep, sweeps
+from rankwatch_bench.measure.trial import Sample, Trial
+
+
+def run(settings: Settings, backend: str, team: Team) -> int:
+    with team.together():
+        if team.rank == 0:
+            settings.check_files()
+        planned, lacking = sweeps(settings, team.size, team.support)
+        groups = [_group(team, sweep) for sweep in planned]
+        for sweep, group in zip(planned, groups, strict=True):
+            if group:
+                team.check_room(_named(sweep, sweep.counts[-1]), *trial.memory(sweep, group.rank))
+    found = results.Results(
+        backend=backend,
+        transport=team.support.transport,
+        device=team.device,
+        clock=team.clock.name,
+        world=team.size,
+        hosts=len(set(team.hosts)),
+        results=[],
+    )
+    stream = sys.stderr if "-" in (str(settings.json), str(settings.csv)) else sys.stdout
+
+    def say(lines: Iterable[str]) -> None:
+        if team.rank == 0:
+            for line in lines:
+                tqdm.write(printable(line), stream)
+            stream.flush()
+
+    say([f"# Passed over, as {team.support.transport} lacks them: {', '.join(lacking)}"] * bool(lacking))
+    say(["# There is one rank, so no network is measured. Pass --nproc, or use a launcher."] * (team.size == 1))
+    tqdm.monitor_interval = 0  # its thread would wake in the middle of a measurement
+    total = sum(len(sweep.counts) for sweep in planned)
+    try:
+        with tqdm(total=total, unit="size", leave=False, disable=team.rank > 0 or not settings.progress) as bar:
+            for sweep, group in zip(planned, groups, strict=True):
+                bar.set_description(sweep.collective)
+                say(table.heading(team, sweep, settings, backend))
+                for row in _measure(team, group, sweep, settings):
+                    found.results.append(row)
+                    say([table.line(row)])
+                    bar.update()
+                say(table.ending(found.results[-len(sweep.counts) :]))
+    except BaseException:
+        if found.results:
+            results.save(found, settings)
+        raise
+    with team.together():
+        if team.rank == 0:
+            found.complete = True
+            results.save(found, settings)
+            results.draw(found, settings)
+    return FAULT if any(row.wrong for row in found.results) else 0
+
+
+def _group(team: Team, sweep: Sweep) -> Group | None:
+    members = next((members for members in sweep.layout if team.rank in members), None)
+    if members is None:
+        return None
+    return team.world if len(members) == team.size else team.world.subgroup(members)
+
+
+def _measure(team: Team, group: Group | None, sweep: Sweep, settings: Settings) -> Iterator[results.Row]:
+    """It yields on rank 0 alone, while the others wait."""
+    if group and sweep.dtype and not team.support.lack("all_reduce", "float32", "sum"):
+        group.connect(team.device)  # on NCCL, messages need the group's communicator to be there
+    for count in sweep.counts:
+        prepared = None
+        with team.together():
+            try:
+                prepared = group and Trial(team, group, sweep, count)
+            except (MemoryError, RuntimeError) as error:
+                raise BadInput(f"{_named(sweep, count)} cannot be allocated on rank {team.rank}: {error}") from error
+        if samples := team.board.gather(prepared.run(settings) if prepared else Sample(), Sample):
+            yield results.summarise(sweep, count, samples, team.hosts, settings)
+
+
+def _named(sweep: Sweep, count: int) -> str:
+    return f"-e: {sweep.collective} of {units.size(sweep.bytes(count))}"
