@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import compress
 
 from rankwatch.text import shorten
 from rankwatch_bench import collectives, units
@@ -18,39 +20,37 @@ def read(name: str, text: str, options: Options) -> list[Sweep]:
     found = tables(text)
     if not found:
         raise BadInput(f"{name} holds neither a table of nccl-tests nor results of `rankwatch bench`")
-    sweeps = []
-    for table in found:
-        where = f"{name}, line {table.line}" if len(found) > 1 and table.line else name
-        if _is_usable(name, where, table, options):
-            sweeps += _sweeps(name, where, table, options)
-    return sweeps
+    usable = [any(row.timings for row in table.rows) and not _wrong(table) for table in found]
+    places = [f"{name}, line {table.line}" if len(found) > 1 and table.line else name for table in found]
+    for where, table in zip(places, found, strict=True):
+        if problem := _unfinished(name, where, table, options.warn):
+            options.unfinished(problem, has_rows=any(usable))
+    kept = compress(zip(places, found, strict=True), usable)
+    return [sweep for where, table in kept for sweep in _sweeps(name, where, table, options)]
 
 
-def _is_usable(name: str, where: str, table: Table, options: Options) -> bool:
+def _unfinished(name: str, where: str, table: Table, warn: Callable[[str], None]) -> str | None:
     timed = [row for row in table.rows if row.timings]
     run = shorten(table.program or "the run", 60)
     if wrong := _wrong(table):
-        options.unfinished(f"{where}: {run} failed its check, with {wrong}", has_rows=False)
-        return False
+        return f"{where}: {run} failed its check, with {wrong}"
     if table.failure:
-        line, words = table.failure
-        if table.ended:
-            options.warn(f"{name}, line {line}: a failure follows a whole table: {shorten(words, 200)}")
-        else:
-            options.unfinished(f"{name}, line {line}: {run} failed: {shorten(words, 200)}", has_rows=bool(timed))
-    elif not timed:
-        problem = "has no row that can be read" if table.ended else "is cut off before its first row"
-        options.unfinished(f"{where}: {run} {problem}", has_rows=False)
-    elif not table.ended:
-        last, (factor, increment) = table.rows[-1], table.step
-        if len(last.timings) < len(timed[0].timings):
-            options.unfinished(f"{name}, line {last.line}: {run} is cut off in the middle of a row", has_rows=True)
-        elif table.largest is None and not table.program:
-            options.warn(f"{where} ends at {units.size(last.size)} with no closing lines, so it may be cut off")
-        # A size is rounded down to a multiple of the ranks, so it may be a little under its step.
-        elif table.largest is None or (last.size * factor + increment) * 1.001 <= table.largest:
-            options.unfinished(f"{name}, line {last.line}: {run} is cut off at {units.size(last.size)}", has_rows=True)
-    return bool(timed)
+        line, words = table.failure[0], shorten(table.failure[1], 200)
+        if not (table.ended and timed):
+            return f"{name}, line {line}: {run} failed: {words}"
+        warn(f"{name}, line {line}: a failure follows a whole table: {words}")
+    if not timed:
+        return f"{where}: {run} {'has no row that can be read' if table.ended else 'is cut off before its first row'}"
+    if table.ended:
+        return None
+    last, (factor, increment) = table.rows[-1], table.step
+    if len(last.timings) < len(timed[0].timings):
+        return f"{name}, line {last.line}: {run} is cut off in the middle of a row"
+    if table.largest is None and not table.program:
+        warn(f"{where} ends at {units.size(last.size)} with no closing lines, so it may be cut off")
+    elif table.largest is None or last.size * factor + increment <= table.largest:
+        return f"{name}, line {last.line}: {run} is cut off at {units.size(last.size)}"
+    return None
 
 
 def _wrong(table: Table) -> str | None:

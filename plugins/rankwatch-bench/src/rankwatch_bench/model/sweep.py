@@ -37,5 +37,5 @@ class Options:
     def unfinished(self, problem: str, *, has_rows: bool) -> None:
         """Refuses a run that failed or was cut off, unless what it finished was asked for."""
         if not self.partial:
-            raise BadInput(f"{problem}. Run it again" + ", or pass --partial to use the rows before that" * has_rows)
+            raise BadInput(f"{problem}. Run it again" + ", or pass --partial to use what it finished" * has_rows)
         self.warn(problem)

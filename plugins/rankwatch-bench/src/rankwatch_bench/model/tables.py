@@ -152,7 +152,8 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
         # NCCL writes into the middle of a row, and its host's name runs into the cell before it.
         if "NCCL " in line:
             line = _NCCL_SAYS.sub("?", line)
-        if len(line := _MPIRUN_TAG.sub(" ", line).replace("|", " ").strip()) > 1 or line.isdigit():
+        line = " ".join(_MPIRUN_TAG.sub(" ", line).replace("|", " ").split())
+        if line not in ("", "?"):
             yield number, line
 
 

@@ -21,7 +21,9 @@ def find(where: str, table: Table, collective: str, *, is_named: bool, options: 
     devices = sorted({device.rank: device for device in table.devices}.values(), key=lambda device: device.rank)
     # With NCCL_TESTS_SPLIT the table is that of the first rank's group.
     members = [device for device in devices if device.group == devices[0].group]
-    listed = len(members) if len(members) < len(devices) else devices[-1].rank + 1 if devices else 0
+    # A gap in the ranks means that someone shortened the list, but `rankwatch bench` lists a group's ranks alone.
+    is_group = len(members) < len(devices) or "slowest" in table.columns
+    listed = devices[-1].rank + 1 if devices and not is_group else len(members)
     low, high = _factor(table, collective)
     fitting = _ANY[
         bisect_left(_ANY, low, key=lambda ranks: bus_factor(collective, ranks)) : bisect_right(
