@@ -43,7 +43,7 @@ def start_ranks(
 
 
 def wait_for_ranks(processes: Processes, timeout: float = float("inf"), grace: float = 10.0) -> list[int | None]:
-    """Their statuses; None for one that still runs. A rank that fails leaves the others waiting, so they get `grace`."""
+    """Their statuses; None for one that still runs. Once one fails, the others wait in vain, and get `grace`."""
     deadline = time.monotonic() + timeout
     while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
         deadline = min(deadline, time.monotonic() + grace) if any(statuses) else deadline

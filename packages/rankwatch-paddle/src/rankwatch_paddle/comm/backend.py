@@ -101,6 +101,7 @@ class PaddleBackend(Backend):
             if group.is_world and self._size > 1:
                 pooled = None
                 if private.default_group() is None:
+                    os.environ.setdefault("PADDLE_DISTRI_BACKEND", transport())  # or a CPU build makes no group
                     paddle.distributed.init_parallel_env()
             else:
                 pooled = pool.take(transport(), line, group.timeout)

@@ -10,7 +10,7 @@ from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the newest click
     """A flag whose error names the flag."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:

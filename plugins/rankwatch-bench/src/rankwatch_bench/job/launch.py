@@ -78,9 +78,9 @@ def start(options: Options, works: Sequence[Work]) -> int:
             tools.wait_for_ranks(processes, _GRACE)  # they have had it too, and rank 0 saves what it has
             raise
     if killed := {rank: -status for rank, status in enumerate(statuses) if status and status < 0}:
-        number = next(iter(killed.values()))
+        first = next(iter(killed.values()))
         who = offer.launcher[0] if offer.launcher else ranks(killed)
-        complain(f"{who} ended on signal {number}" + ("; memory may have run out" if number == signal.SIGKILL else ""))
+        complain(f"{who} ended on signal {first}" + ("; memory may have run out" if first == signal.SIGKILL else ""))
         return FAILED
     return next(filter(None, statuses), 0)
 

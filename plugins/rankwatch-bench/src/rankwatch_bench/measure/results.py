@@ -65,6 +65,7 @@ def summarise(sweep: Sweep, count: int, samples: Sequence[Sample], hosts: Sequen
     medians = numpy.median(times, axis=1)
     seconds, size = float(_OVER_RANKS[settings.average](medians)), sweep.bytes(count)
     algbw = size / seconds / 1e9 if seconds else 0.0
+    fastest, p50, p90, p99, slowest = numpy.percentile(times, (0, 50, 90, 99, 100)).tolist()
     return Row(
         sweep.collective,
         size,
@@ -81,10 +82,14 @@ def summarise(sweep: Sweep, count: int, samples: Sequence[Sample], hosts: Sequen
         algbw * bus_factor(sweep.collective, sweep.ranks),
         settings.iterations,
         float(times.mean()),
-        *numpy.percentile(times, (0, 50, 90, 99, 100)).tolist(),
-        slowest_rank=timed[int(medians.argmax())],
-        slowest_seconds=float(medians.max()),
-        bare=samples[timed[0]].is_bare,
+        fastest,
+        p50,
+        p90,
+        p99,
+        slowest,
+        timed[int(medians.argmax())],
+        float(medians.max()),
+        samples[timed[0]].is_bare,
     )
 
 

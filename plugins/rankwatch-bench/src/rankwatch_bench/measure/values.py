@@ -54,8 +54,8 @@ class Values(NamedTuple):
             expected = numpy.resize(numpy.roll(period, -offset), min(len(found), _CHUNK))
             for start in range(0, len(found), _CHUNK):
                 chunk = found[start : start + _CHUNK]
-                wrong += len(chunk) - numpy.count_nonzero(self._agree(chunk, expected[: len(chunk)]))
-        return int(wrong)
+                wrong += len(chunk) - int(numpy.count_nonzero(self._agree(chunk, expected[: len(chunk)])))
+        return wrong
 
     def _parts(self, op: str, rank: int, root: int, source: int, output: Any) -> Iterator[tuple[Any, Any, int]]:
         """Each part of the output, with its period and its offset in that."""
