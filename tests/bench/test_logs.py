@@ -32,7 +32,8 @@ def log(program="all_reduce", ranks=16, per_host=8, *, old=False, groups=1, extr
     lines += [f"# nThread 1 nGpus 1 minBytes 1024 maxBytes {SIZES[-1]} step: 16(factor) warmup iters: 5 iters: 20"]
     for rank in range(ranks * groups * devices):
         group = "" if old else f"Group {rank % groups:2} "
-        lines += [f"#  Rank {rank:2} {group}Pid {rank + 99:6} on gpu-{rank // per_host} device  0 [0x07] Test GPU"]
+        host, device = divmod(rank, per_host)
+        lines += [f"#  Rank {rank:2} {group}Pid {rank + 99:6} on gpu-{host} device {device:2} [0x07] Test GPU"]
     names = f"time algbw busbw {'error' if old else '#wrong'} {extra[0]}"
     lines += [f"#  size  count  type  redop {'' if old else 'root'}  {names}  {names}", "#  (B)  (elements)  (us)"]
     reduce_op = "sum" if "reduce" in collective else "" if old else "none"
@@ -87,6 +88,8 @@ PASTES = {
     "NCCL between a row's halves": lambda text: text.replace("      0  ", f"      0{INFO}\n  "),
     "NCCL in a row under srun": lambda text: PASTES["srun"](PASTES["NCCL after a row's start"](text)),
     "NCCL with its own clock": lambda text: text.replace("      -1", f"      -1[2025-03-04 10:11:12] {INFO}\n"),
+    "UCX in a row": lambda text: text.replace("      -1", "      -1[17.5] [a:7:0] ucp.c:9 UCX WARN 1 2 3\n0 1 2 up\n"),
+    "hidden host names": lambda text: re.sub(r"gpu-\d", "xxx", text),
     "the end of the paste lost": lambda text: text[: text.index("# Out of")],
 }
 
@@ -175,8 +178,44 @@ def test_shortened_device_list_does_not_shrink_the_world(dropped, per_host):
     assert (sweep.ranks, sweep.ranks_per_host) == (16, per_host)
 
 
-def test_ranks_per_host_come_from_the_flag_when_no_devices_are_listed():
-    assert sweeps(log(devices=False), ranks_per_host=4)[0].ranks_per_host == 4
+TRAILING_OFF = re.sub(r"(?s)#  Rank  2 .*Test GPU", "# ...", log("broadcast"))
+
+
+def test_flag_gives_the_ranks_of_a_list_that_trails_off():
+    assert sweeps(TRAILING_OFF, ranks=16)[0].ranks == 16
+
+
+@pytest.mark.parametrize(("flag", "per_host"), [("4", 4), ("32", 16)])
+def test_ranks_per_host_come_from_the_flag_when_no_devices_are_listed(tmp_path, flag, per_host):
+    assert fit(tmp_path, log(devices=False), "--ranks-per-host", flag).exit_code == 0
+    assert load(tmp_path / "m.json").curves[0].ranks_per_host == per_host
+
+
+def test_ranks_that_each_see_one_device_are_still_on_one_host():
+    assert sweeps(re.sub(r"device +\d", "device 0", log()))[0].ranks_per_host == 8
+
+
+def test_nccls_own_lines_give_the_ranks_that_the_bandwidths_cannot():
+    said = "a:1:2 [0] NCCL INFO comm 0x55 rank 0 nRanks 512 nNodes 128 localRanks 4 localRank 0 MNNVL 0\n"
+    (sweep,) = sweeps(log("broadcast", devices=False).replace("#  size", said + "#  size"))
+    assert (sweep.ranks, sweep.ranks_per_host) == (512, 4)
+
+
+def test_count_of_one_part_gives_the_ranks_that_the_bandwidths_cannot():
+    text = log("all_gather", 256, devices=False)
+    with pytest.raises(BadInput, match="Pass --ranks"):
+        sweeps(text)
+    assert sweeps(re.sub(r"\d+(?=  float)", lambda count: str(int(count[0]) // 256), text))[0].ranks == 256
+
+
+def test_one_retyped_bandwidth_costs_the_check_of_the_ranks_only(tmp_path):
+    result = fit(tmp_path, log().replace("186.98", "180.00"))
+    assert "16 ranks are not checked" in result.stderr
+    assert times(*load(tmp_path / "m.json").curves) == EXPECTED
+
+
+def test_times_that_contradict_their_bandwidth_are_pointed_out(tmp_path):
+    assert "1 GiB in 10.8 us is not the 99.72 GB/s" in fit(tmp_path, log().replace("10767.4", "10.7674")).stderr
 
 
 def test_bare_rows_fit_with_a_warning_that_they_may_be_cut_off(tmp_path):
@@ -186,6 +225,7 @@ def test_bare_rows_fit_with_a_warning_that_they_may_be_cut_off(tmp_path):
 
 
 CUT = log()[: log().index("    67108864      16777216")]
+ALONE = each_line(lambda line: f"{line}\n{line.replace('gpu-0', 'gpu-1')}")(log(ranks=1))
 REFUSED = {
     "failed": (without("^ ", CUT) + FAILURE, [], "all_reduce_perf failed: Test NCCL failure.*unhandled system error"),
     "failed at its start": (FAILURE, [], "line 1: the run failed"),
@@ -200,12 +240,16 @@ REFUSED = {
     "wrong name": (log(old=True), ["--collective", "all_gather"], "Check --collective"),
     "no reduction": (log("all_gather", old=True), ["--collective", "reduce_scatter"], "no reduce op"),
     "another name": (log(), ["--collective", "broadcast"], "--collective broadcast contradicts"),
-    "no ranks": (log("broadcast", devices=False), [], "lists no devices.*Pass --ranks"),
+    "no ranks": (log("broadcast", devices=False), [], "no whole list of devices.*Pass --ranks"),
     "other ranks": (log(), ["--ranks", "8"], "--ranks 8 contradicts.*16 ranks"),
     "other ranks than the bandwidths'": (log(devices=False), ["--ranks", "8"], "--ranks 8 contradicts.*16 ranks"),
     "other hosts": (log(), ["--ranks-per-host", "4"], "--ranks-per-host 4 contradicts"),
     "launch times": (log().replace(" time ", " cputime "), [], "without -C 1"),
-    "empty": ("", [], "holds neither"),
+    "empty": ("", [], "is empty"),
+    "not text": ("\x1f\x8b\x08\0", [], "not UTF-8 text"),
+    "NCCL's warning": (CUT + "a:1:2 [0] net.cc:9 NCCL WARN Cable is out\n", [], "cut off.*NCCL warned: Cable is out"),
+    "ranks that ran alone": (ALONE, [], "each ran alone.*MPI=1"),
+    "list that trails off": (TRAILING_OFF, [], "no whole list of devices.*Pass --ranks"),
     "one endless line": ("1 " * 200_000, [], "holds neither"),
 }
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
-from rankwatch.text import printable
+from rankwatch.text import printable, shorten
 from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.model.curve import Curve
 from rankwatch_bench.model.fitted import Fitted, layout
@@ -19,10 +19,11 @@ _DISAGREEMENT = 1.5
 
 def fit(sweeps: Sequence[Sweep], warn: Callable[[str], None] = lambda _: None) -> Fitted:
     """A curve for each collective and set of ranks, through the median of its sweeps."""
-    hardware = {sweep.hardware: sweep.source for sweep in sweeps if sweep.hardware}
-    if len(hardware) > 1:
-        kinds = ", ".join(f"{name} in {source}" for name, source in list(hardware.items())[:4])
-        warn(f"a model describes one cluster, but these ran on different hardware: {kinds}")
+    for field in ("hardware", "backend"):
+        sources = {kind: sweep.source for sweep in sweeps if (kind := getattr(sweep, field))}
+        if len(sources) > 1:
+            kinds = ", ".join(f"{shorten(kind, 60)} in {source}" for kind, source in list(sources.items())[:4])
+            warn(f"a model describes one cluster, but these differ in their {field}: {kinds}")
     alike = defaultdict(list)
     for sweep in sweeps:
         alike[sweep.collective, sweep.ranks, sweep.ranks_per_host].append(sweep)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +14,12 @@ from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import files, logs, results
 from rankwatch_bench.model.curve import LONGEST, SHORTEST
 from rankwatch_bench.model.fitted import layout
-from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.sweep import Options, Sweep, spelled
 from rankwatch_bench.model.tables import tables
 
 MOST_BYTES = 128 * 2**20
 
-# nccl-tests spells these as C does, and `rankwatch bench` as the frameworks do.
-_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64", "prod": "product"}
+_FENCE = re.compile(r"^```\w*(?=\s*$)", re.MULTILINE)
 
 
 def split(argument: str) -> tuple[str | None, str]:
@@ -41,7 +41,9 @@ def read(arguments: Sequence[str], options: Options) -> list[Sweep]:
         raise BadInput(f"there is nothing to fit in {names('file', list(arguments))}")
     _check_flag(f"--collective {options.collective}", options.collective, unlabelled, "collective")
     _check_flag(f"--ranks {options.ranks}", options.ranks, sweeps, "ranks")
-    _check_flag(f"--ranks-per-host {options.ranks_per_host}", options.ranks_per_host, sweeps, "ranks_per_host")
+    # Fewer ranks than fill a host say nothing against the flag.
+    filling = [sweep for sweep in sweeps if sweep.ranks >= (options.ranks_per_host or 0)]
+    _check_flag(f"--ranks-per-host {options.ranks_per_host}", options.ranks_per_host, filling, "ranks_per_host")
     return sweeps
 
 
@@ -60,16 +62,17 @@ def only(sweeps: Sequence[Sweep], field: str, wanted: str | None) -> list[Sweep]
     """Those of one dtype or reduce op, and those that have none."""
     if wanted is None:
         return list(sweeps)
-    has = [_SPELLINGS.get(value, value) for value in (getattr(sweep, field) for sweep in sweeps)]
-    spelled = _SPELLINGS.get(wanted.lower(), wanted.lower())
-    if spelled not in has:
+    has = [spelled(getattr(sweep, field)) for sweep in sweeps]
+    if spelled(wanted) not in has:
         others = ", ".join(sorted(set(has) - {""})) or "none"
         raise BadInput(f"--{field.replace('_', '-')} {wanted} matches no measurement. The files have {others}")
-    return [sweep for sweep, value in zip(sweeps, has, strict=True) if value in (spelled, "")]
+    return [sweep for sweep, value in zip(sweeps, has, strict=True) if value in (spelled(wanted), "")]
 
 
 def _read_file(name: str, options: Options) -> list[Sweep]:
-    text = files.read_text(name, MOST_BYTES)
+    text = _FENCE.sub("", files.read_text(name, MOST_BYTES))
+    if not text.strip():
+        raise BadInput(f"{name} is empty")
     reader = results.read_json if results.is_json(text) else results.read_csv if results.is_csv(text) else logs.read
     found = reader("standard input" if name == "-" else name, text, options)
     sweeps = [timed for sweep in found if (timed := _timed(sweep)).points]

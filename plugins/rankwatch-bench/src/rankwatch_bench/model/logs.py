@@ -9,22 +9,28 @@ from itertools import compress
 from rankwatch.text import shorten
 from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
+from rankwatch_bench.job.requests import REDUCING
 from rankwatch_bench.model import world
 from rankwatch_bench.model.sweep import Options, Sweep
 from rankwatch_bench.model.tables import Table, tables
-
-_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 
 
 def read(name: str, text: str, options: Options) -> list[Sweep]:
     found = tables(text)
     if not found:
-        raise BadInput(f"{name} holds neither a table of nccl-tests nor results of `rankwatch bench`")
+        advice = ". It is not UTF-8 text: unpack it, or save it as that" * ("\0" in text)
+        raise BadInput(f"{name} holds neither a table of nccl-tests nor results of `rankwatch bench`{advice}")
+    if any(len({device for device in table.devices if not device.rank}) > 1 for table in found):
+        raise BadInput(
+            f"{name} mixes the lines of several processes that each ran alone, as rank 0. "
+            "Build nccl-tests with MPI=1, and start it with that MPI's launcher"
+        )
     usable = [any(row.timings for row in table.rows) and not _wrong(table) for table in found]
     places = [f"{name}, line {table.line}" if len(found) > 1 and table.line else name for table in found]
     for where, table in zip(places, found, strict=True):
         if problem := _unfinished(name, where, table, options.warn):
-            options.unfinished(problem, has_rows=any(usable))
+            said = f" (NCCL warned: {shorten(table.nccl_warning, 200)})" if table.nccl_warning else ""
+            options.unfinished(problem + said, has_rows=any(usable))
     kept = compress(zip(places, found, strict=True), usable)
     return [sweep for where, table in kept for sweep in _sweeps(name, where, table, options)]
 
@@ -74,7 +80,7 @@ def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep
             return []
     elif options.collective:
         collective = options.collective
-        if collective in _REDUCING and not any(row.reduce_op for row in table.rows):
+        if collective in REDUCING and not any(row.reduce_op for row in table.rows):
             raise BadInput(f"{where} has no reduce op in its rows, so it is no {collective}. Check --collective")
     else:
         raise BadInput(f"{where} does not name its collective. Pass --collective, such as --collective all_reduce")
@@ -86,11 +92,21 @@ def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep
     points = defaultdict(list)
     reduce_op = ""
     for row in table.rows:
-        reduce_op = reduce_op if row.reduce_op == "?" else row.reduce_op
+        reduce_op = reduce_op if row.reduce_op is None else row.reduce_op
         if len(row.timings) > wanted:
             seconds = float(row.timings[wanted].time) * table.time_unit
-            points[row.dtype, reduce_op if collective in _REDUCING else ""].append((row.size, seconds))
+            points[row.dtype, reduce_op if collective in REDUCING else ""].append((row.size, seconds))
         elif table.ended or row is not table.rows[-1]:
             options.warn(f"{name}, line {row.line}: the row cannot be read, and is left out")
-    hardware = table.devices[0].name if table.devices else ""
-    return [Sweep(name, collective, ranks, per_host, tuple(rows), *kind, hardware) for kind, rows in points.items()]
+    _check_units(where, table, options.warn)
+    setup = table.backend, table.devices[0].name if table.devices else ""
+    return [Sweep(name, collective, ranks, per_host, tuple(rows), *kind, *setup) for kind, rows in points.items()]
+
+
+def _check_units(where: str, table: Table, warn: Callable[[str], None]) -> None:
+    """Without its header, a table in milliseconds or of launch times looks like any other."""
+    row = max((row for row in table.rows if row.timings), key=lambda row: row.size)
+    printed, seconds = float(row.timings[0].algbw), float(row.timings[0].time) * table.time_unit
+    # Old versions print as little as half of size over time for all_gather and reduce_scatter.
+    if printed >= 0.1 and not 0.4 * row.size <= printed * 1e9 * seconds <= 1.2 * row.size:
+        warn(f"{where}: {units.size(row.size)} in {units.duration(seconds)} is not the {printed:g} GB/s beside it")

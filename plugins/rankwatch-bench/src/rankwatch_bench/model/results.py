@@ -19,7 +19,10 @@ from rankwatch_bench.model.curve import LARGEST_SIZE, LONGEST, MOST_RANKS
 from rankwatch_bench.model.sweep import Options, Sweep
 
 _FORMAT = 1
-_CSV_HEADER = re.compile(r"^(?=.{0,999}\bbytes\b)(?=.{0,999}\bseconds\b).{0,999}\bcollective\b.*", re.I | re.M)
+_NEEDED = ("collective", "bytes", "seconds")
+# Two of the three as cells, so that a table without the third is told so.
+_NEEDED_CELL = r"(?<![^,;\t|\n])[ #\"]{0,9}(?:collective|bytes|seconds)[ \"]{0,9}(?![^,;\t|\r\n])"
+_CSV_HEADER = re.compile(rf"^(?:.{{0,500}}?{_NEEDED_CELL}){{2}}.*", re.IGNORECASE | re.MULTILINE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.'\s]\d{3})+")
 _Ranks = Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)]
 
@@ -37,7 +40,6 @@ class _Result:
     # JSON has these once, for all rows.
     backend: str | None = None
     transport: str | None = None
-    device: str | None = None
     complete: bool = True
 
 
@@ -47,7 +49,6 @@ class _Run:
     world: _Ranks | None = None
     backend: str | None = None
     transport: str | None = None
-    device: str | None = None
     complete: bool = True
 
 
@@ -68,14 +69,14 @@ def is_csv(text: str) -> bool:
 
 def read_json(name: str, text: str, options: Options) -> list[Sweep]:
     try:
-        kind = msgspec.json.decode(text, type=_Kind)
+        kind = msgspec.json.decode(text, type=_Kind, strict=False)
         if kind.curves is not msgspec.UNSET:
             raise BadInput(f"{name} is a model already. Fit the measurements that it was made from")
         if kind.nccl_version is not msgspec.UNSET:
             raise BadInput(f"{name} is the JSON of nccl-tests, which is not read. Pass what it printed")
         if kind.format != _FORMAT:
             raise BadInput(f"{name} has format {kind.format}, and this rankwatch-bench reads {_FORMAT}. Upgrade it")
-        run = msgspec.json.decode(text, type=_Run)
+        run = msgspec.json.decode(text, type=_Run, strict=False)
     except msgspec.ValidationError as error:
         raise BadInput(f"{name} is not what `rankwatch bench --json` writes: {error}") from error
     except (msgspec.DecodeError, RecursionError) as error:
@@ -92,6 +93,8 @@ def read_csv(name: str, text: str, options: Options) -> list[Sweep]:
     results: list[_Result] = []
     try:
         names = _names(next(reader))
+        if missing := [column for column in _NEEDED if column not in names]:
+            raise BadInput(f"{name} has no column {missing[0]}, as `rankwatch bench --csv` writes")
         for cells in reader:
             where = f"{name}, line {above + reader.line_num}"
             if not "".join(cells).strip() or cells[0].startswith("#"):
@@ -127,6 +130,8 @@ def _result(where: str, names: Sequence[str], cells: Sequence[str]) -> _Result:
             row[column] = float(re.sub(r"\D", "", cell) if is_grouped else cell.replace(",", "."))
         except ValueError:
             raise BadInput(f"{where}: {column} is {shorten(cell, 40)!r}, which is no number") from None
+    if missing := [column for column in _NEEDED if column not in row]:
+        raise BadInput(f"{where} has nothing in the column {missing[0]}")
     try:
         return msgspec.convert(row, _Result, strict=False)
     except msgspec.ValidationError as error:
@@ -148,7 +153,7 @@ def _sweeps(name: str, run: _Run, options: Options) -> list[Sweep]:
         if not ranks:
             raise BadInput(f"{name} does not say how many ranks it ran on. Pass --ranks")
         per_host = result.ranks_per_host or options.ranks_per_host
-        setup = (result.backend or run.backend, result.transport or run.transport, result.device or run.device)
+        setup = (result.backend or run.backend, result.transport or run.transport)
         kind = result.dtype or "", result.reduce_op or "", "/".join(filter(None, setup))
         grouped[collective, ranks, per_host and min(per_host, ranks), kind].append(result)
     sweeps = []

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+import click
 import msgspec
 
 from rankwatch_bench.collectives import COLLECTIVES
@@ -40,10 +41,10 @@ def write(model: Fitted, path: Path) -> None:
     target = Path(os.path.realpath(path))
     draft = target.parent / f".rankwatch-model-{os.getpid()}"
     try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)  # such as /dev/stdout, which a rename would destroy
+        if str(path) == "-" or (path.exists() and not path.is_file()):
+            with click.open_file(path, "wb") as stream:  # such as /dev/stdout, which a rename would destroy
+                stream.write(content)
             return
-        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.write_bytes(content)
             if target.exists():
@@ -58,8 +59,8 @@ def write(model: Fitted, path: Path) -> None:
 def read(path: Path) -> Fitted:
     text = files.read_text(str(path), MOST_BYTES)
     try:
-        version = msgspec.json.decode(text, type=_Version).format
-        curves = msgspec.json.decode(text, type=_File).curves if version == FORMAT else ()
+        version = msgspec.json.decode(text, type=_Version, strict=False).format
+        curves = msgspec.json.decode(text, type=_File, strict=False).curves if version == FORMAT else ()
     except (msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"{path} is no model ({error}). `rankwatch model fit` makes one from measurements") from error
     if version != FORMAT:

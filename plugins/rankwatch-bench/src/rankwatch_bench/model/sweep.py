@@ -7,6 +7,13 @@ from dataclasses import dataclass
 
 from rankwatch_bench.errors import BadInput
 
+_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64", "prod": "product"}
+
+
+def spelled(name: str) -> str:
+    """A dtype or reduce op as `rankwatch bench` spells it, which nccl-tests does as C does."""
+    return _SPELLINGS.get(name.lower(), name.lower())
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -20,6 +27,7 @@ class Sweep:
     """Bytes and seconds, as they came. A size may repeat."""
     dtype: str = ""
     reduce_op: str = ""
+    backend: str = ""
     hardware: str = ""
 
 

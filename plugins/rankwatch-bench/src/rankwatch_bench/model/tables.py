@@ -3,58 +3,32 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from rankwatch_bench.model import rows
+from rankwatch_bench.model.rows import Row
 
 # No line of nccl-tests is this long, and the patterns below would crawl on one.
 _WIDEST = 1000
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MPIRUN_TAG = re.compile(r"\[[\w@.,-]{1,80}\]<std(?:out|err)>:?")
-_NCCL_SAYS = re.compile(
-    r"(?<!\S)(?:\S*\[\d{4}-\d\d-\d\d [\d:.]+\] )?\S*(?::\d+:\d+ \[\d+\] (?:\S+ )?)?NCCL (?:INFO|WARN|version).*"
-)
+_NCCL_SAYS = re.compile(r"NCCL (INFO|WARN|version)(.*)")
+_COMMUNICATOR = re.compile(r"\brank \d+ n[rR]anks ([1-9]\d{0,6})(?: nNodes \d+ localRanks ([1-9]\d{0,6}))?")
 
-_BANNER = re.compile(r"Collective test starting:\s*(\S+)")
-_COMMAND = re.compile(r"(?<![\w.-])([a-z_]+)_perf\w*\s+-")
-_SETTINGS = re.compile(r"nThread\s+\d+\s+nGpus\s.*maxBytes\s+(\d{1,20})\s+step:\s*(\d{1,20})\((factor|bytes)")
+_BANNER = re.compile(r"Collective test starting: ?(\S+)")
+_COMMAND = re.compile(r"(?<![\w.-])([a-z_]+)_perf\w* (?:-|\\$)")
+_BACKEND = re.compile(r"\bbackend: (\S+) transport: (\S+) clock:")
+_SETTINGS = re.compile(r"nThread \d+ nGpus .*maxBytes (\d{1,20}) step: ?(\d{1,20})\((factor|bytes)")
 _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,20})")
-_DEVICE = re.compile(
-    r"Rank\s+(\d{1,7})\s+(?:Group\s+(-?\d+)\s+)?(?:Pid\s+\d+\s+)?on\s+(\S+)\s+device\b(?:\s+\d+\s+\[[^]]*\])?(.*)"
-)
-_HEADER = re.compile(r"\b(?:size\s+count|bytes\s+N)\s+type\s.*\bbusbw\b.*")
-_DTYPE = r"(?:u?int|b?float|half|double|char|bool|complex|f8|fp\d|bf\d)\w*"
-_ROW = re.compile(rf"(?<![\w.])(\d{{1,18}})\s+\d{{1,18}}\s+({_DTYPE}|none|-)(?!\S)(.*)")
-_NUMBER = r"\d{1,12}(?:\.\d{1,12})?(?:e[+-]\d\d?)?"
-_BANDWIDTH = r"\d{1,12}\.\d{1,12}|\d{5,12}"
-_CHECK = r"N/A|\?|-|-?nan|inf|\d+(?:(?:\.\d+)?e[+-]\d+)?"
-_TIMING = re.compile(rf"({_NUMBER}) ({_BANDWIDTH}) ({_BANDWIDTH}) ({_CHECK})\*?")
-_CELL = re.compile(rf"-?{_NUMBER}\*?|N/A")
-_FOOTER = re.compile(r"Out of bounds values\s*:\s*(\d{1,20})|Avg bus bandwidth\s*:|Collective test concluded")
+_DEVICE = re.compile(r"Rank (\d{1,7}) (?:Group (-?\d+) )?(?:Pid \S+ )?on (\S+) device\b(?: (\d+) \[[^]]*\])?(.*)")
+_ELLIPSIS = re.compile(r"(?:^|[ #:>[(<])(?:\.\.\.|…|⋮|snip\b)\W*$")
+_HEADER = re.compile(r"\b(?:size count|bytes N) type .*\bbusbw\b.*")
+_FOOTER = re.compile(r"Out of bounds values ?: ?(\d{1,20})|Avg bus bandwidth ?:|Collective test concluded")
 _FAILURE = re.compile(
     r"\bTest (?:NCCL |CUDA |HIP )?(?:failure|timeout)\b.*|\b(?:NCCL|Cuda) failure .*|Invalid number of GPUs.*"
-    r"|Segmentation fault.*|\bexited on signal.*|\*\*\* .* CANCELLED .*"
+    r"|Segmentation fault.*|\bexited on signal.*|\*\*\* [^*]* CANCELLED .*"
 )
-
-
-@dataclass(frozen=True)
-class Timing:
-    """The cells as printed, since their digits say how far each can be trusted."""
-
-    time: str
-    algbw: str
-    busbw: str
-    check: str
-
-
-@dataclass(frozen=True)
-class Row:
-    line: int
-    size: int
-    dtype: str
-    reduce_op: str
-    timings: tuple[Timing, ...]
-    """Out of place, then in place. Fewer than the header has if the row is broken."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +36,7 @@ class Device:
     rank: int
     group: str | None
     host: str
+    number: str | None
     name: str
 
 
@@ -73,10 +48,16 @@ class Table:
     program: str | None = None
     commands: set[str] = field(default_factory=set)
     """The programs that command lines above it name."""
+    backend: str = ""
     largest: int | None = None
     step: tuple[int, int] = (1, 0)
     """The next size is this one times the first, plus the second."""
     devices: list[Device] = field(default_factory=list)
+    has_more_devices: bool = False
+    """An ellipsis ends their list."""
+    nccl_ranks: set[int] = field(default_factory=set)
+    nccl_per_host: set[int] = field(default_factory=set)
+    nccl_warning: str = ""
     columns: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     ended: bool = False
@@ -94,87 +75,73 @@ class Table:
 
 
 def tables(text: str) -> list[Table]:
-    found = [Table()]
-    commands: set[str] = set()
-
-    def start(number: int, *, anew: object) -> Table:
-        if anew or found[-1].ended or found[-1].failure:
-            found.append(Table())
-        table = found[-1]
-        table.line = table.line or number
-        table.commands |= commands
-        commands.clear()
-        return table
-
-    broken: tuple[int, re.Match[str], list[str]] | None = None
-    for number, line in _lines(text):
-        table = found[-1]
-        if match := _ROW.search(line):
-            if table.ended or not table.line:
-                table = start(number, anew=False)
-            broken = number, match, match[3].split()
-        elif broken and (rest := _rest_of_row(line)):
-            table.rows.pop()
-            broken[2].extend(rest)
-        else:
-            if match := _BANNER.search(line):
-                start(number, anew=table.line).program = match[1]
-            elif match := _SETTINGS.search(line):
-                table = start(number, anew=table.largest is not None or table.devices or table.columns or table.rows)
-                table.largest = int(match[1])
-                table.step = (int(match[2]), 0) if match[3] == "factor" else (1, int(match[2]))
-            elif match := _DEVICE.search(line):
-                table = start(number, anew=table.columns or table.rows)
-                table.devices.append(Device(int(match[1]), match[2], match[3], " ".join(match[4].split())))
-            elif match := _HEADER.search(line):
-                start(number, anew=table.columns or table.rows).columns = match[0].split()
-            elif match := _REDUCED.search(line):
-                table.largest = int(match[1])
-            elif match := _FOOTER.search(line):
-                table.ended = bool(table.line)
-                table.out_of_bounds += int(match[1] or 0)
-            elif match := _FAILURE.search(line):
-                table.failure = table.failure or (number, match[0].strip())
-            else:
-                commands.update(_COMMAND.findall(line))
-                continue
-            broken = None
-            continue
-        table.rows.append(row := _row(*broken, table.timing_columns))
-        if len(row.timings) >= max(len(table.timing_columns), 1) or len(broken[2]) > _WIDEST:
-            broken = None
-    return [table for table in found if table.line or table.failure]
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+    reader = _Reader()
     for number, line in enumerate(text.splitlines(), 1):
-        line = _COLOUR.sub("", line[:_WIDEST])
-        # NCCL writes into the middle of a row, and its host's name runs into the cell before it.
-        if "NCCL " in line:
-            line = _NCCL_SAYS.sub("?", line)
-        line = " ".join(_MPIRUN_TAG.sub(" ", line).replace("|", " ").split())
-        if line not in ("", "?"):
-            yield number, line
+        if line := reader.cleaned(line[:_WIDEST]):
+            reader.take(number, line)
+    return [table for table in reader.found if table.line or table.failure]
 
 
-def _rest_of_row(line: str) -> list[str]:
-    """The cells of a row that NCCL's output or a narrow window broke, without the launcher's prefix."""
-    words = line.split()
-    is_cell = [bool(_CELL.fullmatch(word)) for word in words]
-    first = is_cell.index(True) if any(is_cell) else len(words)
-    return words[first:] if all(is_cell) or sum(is_cell[first : first + 3]) == 3 else []
+class _Reader:
+    def __init__(self) -> None:
+        self.found = [Table()]
+        self._commands: set[str] = set()
 
+    def cleaned(self, line: str) -> str:
+        """With single spaces. What NCCL says is noted and taken out, as it writes into the middle of rows."""
+        table, line = self.found[-1], _COLOUR.sub("", line)
+        if says := _NCCL_SAYS.search(line):
+            if not table.rows and (match := _COMMUNICATOR.search(says[2])):
+                table.nccl_ranks.add(int(match[1]))
+                table.nccl_per_host |= {int(match[2])} if match[2] else set()
+            elif says[1] == "WARN":
+                table.nccl_warning = says[2].strip()
+            line = line[: says.start()] + "?"
+        return " ".join(_MPIRUN_TAG.sub(" ", line).replace("|", " ").split())
 
-def _row(number: int, start: re.Match[str], cells: list[str], timing_columns: list[int]) -> Row:
-    """Finds the timings by their look, since old versions leave a cell before them blank or out."""
-    looks = [_TIMING.fullmatch(" ".join(cells[place : place + 4])) for place in range(len(cells))]
-    first = next((place for place, match in enumerate(looks[:4]) if match), len(cells))
-    places = [first + column - timing_columns[0] for column in timing_columns] or [first]
-    timings = []
-    for place in places:
-        place += cells[place : place + 1] == ["?"]
-        if place >= len(cells) or not (match := looks[place]):
-            break
-        timings.append(Timing(*match.groups()))
-    reduce_op = cells[0] if cells and (cells[0].isalpha() or cells[0] == "?") and cells[0] != "none" else ""
-    return Row(number, int(start[1]), start[2], reduce_op, tuple(timings))
+    def take(self, number: int, line: str) -> None:
+        table = self.found[-1]
+        if row := rows.begun(number, line, [] if table.ended else table.timing_columns):
+            (self._start(number, anew=False) if table.ended or not table.line else table).rows.append(row)
+        elif table.rows and not table.ended and (row := rows.continued(table.rows[-1], line, table.timing_columns)):
+            table.rows[-1] = row
+        elif match := _FOOTER.search(line):
+            table.ended = bool(table.line)
+            table.out_of_bounds += int(match[1] or 0)
+        elif not self._heading(number, line) and "_perf" in line:
+            self._commands.update(_COMMAND.findall(line))
+        if match := _FAILURE.search(line):
+            table.failure = table.failure or (number, match[0])
+
+    def _heading(self, number: int, line: str) -> bool:
+        """A line that cannot follow what the table has already starts the next one."""
+        table = self.found[-1]
+        has_body = table.columns or table.rows
+        if match := _BANNER.search(line):
+            self._start(number, anew=table.line).program = match[1]
+        elif match := _SETTINGS.search(line):
+            table = self._start(number, anew=table.largest is not None or table.devices or has_body)
+            table.largest = int(match[1])
+            table.step = (int(match[2]), 0) if match[3] == "factor" else (1, int(match[2]))
+        elif match := _BACKEND.search(line):
+            self._start(number, anew=has_body).backend = f"{match[1]}/{match[2]}"
+        elif match := _DEVICE.search(line):
+            table = self._start(number, anew=has_body)
+            table.devices.append(Device(int(match[1]), match[2], match[3], match[4], match[5].strip()))
+            table.has_more_devices = False
+        elif match := _HEADER.search(line):
+            self._start(number, anew=has_body).columns = match[0].split()
+        elif match := _REDUCED.search(line):
+            table.largest = int(match[1])
+        elif table.devices and not has_body and (match := _ELLIPSIS.search(line)):
+            table.has_more_devices = True
+        return bool(match)
+
+    def _start(self, number: int, *, anew: object) -> Table:
+        if anew or self.found[-1].ended or self.found[-1].failure:
+            self.found.append(Table())
+        table = self.found[-1]
+        table.line = table.line or number
+        table.commands |= self._commands
+        self._commands.clear()
+        return table

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
+from functools import partial
 
 from rankwatch_bench.collectives import bus_factor
 from rankwatch_bench.errors import BadInput
+from rankwatch_bench.job.requests import WIDTHS
 from rankwatch_bench.model.curve import MOST_RANKS
-from rankwatch_bench.model.sweep import Options
-from rankwatch_bench.model.tables import Table
+from rankwatch_bench.model.sweep import Options, spelled
+from rankwatch_bench.model.tables import Device, Table
 
 _ANY = range(1, MOST_RANKS + 1)
+_IN_PARTS = ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
 
 
 def find(where: str, table: Table, collective: str, *, is_named: bool, options: Options) -> tuple[int, int | None]:
-    """Ranks, and ranks per host if known. The device list says, and busbw over algbw checks it or stands in for it."""
+    """Ranks, and ranks per host if known. The log says, and busbw over algbw checks that or stands in for it."""
     devices = sorted({device.rank: device for device in table.devices}.values(), key=lambda device: device.rank)
     # With NCCL_TESTS_SPLIT the table is that of the first rank's group.
     members = [device for device in devices if device.group == devices[0].group]
@@ -25,27 +29,50 @@ def find(where: str, table: Table, collective: str, *, is_named: bool, options: 
     is_group = len(members) < len(devices) or "slowest" in table.columns
     listed = devices[-1].rank + 1 if devices and not is_group else len(members)
     low, high = _factor(table, collective)
-    fitting = _ANY[
-        bisect_left(_ANY, low, key=lambda ranks: bus_factor(collective, ranks)) : bisect_right(
-            _ANY, high, key=lambda ranks: bus_factor(collective, ranks)
-        )
-    ]
-    if listed in fitting:
-        ranks = listed
+    factor = partial(bus_factor, collective)
+    fitting = _ANY[bisect_left(_ANY, low, key=factor) : bisect_right(_ANY, high, key=factor)]
+    if table.has_more_devices and fitting == _ANY:
+        listed = 0
+    signs = list(filter(None, (_the_one(table.nccl_ranks), _parts(table, collective), listed)))
+    stated = next((count for count in signs if count in fitting), signs[0] if signs else 0)
+
+    if stated in fitting:
+        ranks = stated
     elif options.ranks and options.ranks in fitting:
         ranks = options.ranks
-    elif len(fitting) == 1 and fitting[0] > listed and (is_named or not listed):
+    elif len(fitting) == 1 and fitting[0] > stated and (is_named or not stated):
         ranks = fitting[0]
         options.warn(f"{where} lists {listed or 'no'} devices. busbw over algbw shows that it ran on {ranks} ranks")
+    elif low > high and (stated or options.ranks):
+        ranks = stated or options.ranks or 0
+        options.warn(f"{where}: busbw over algbw differs from row to row, so its {ranks} ranks are not checked")
     else:
-        raise BadInput(_why_unknown(where, collective, (low + high) / 2, fitting, listed, is_named, options.ranks))
+        raise BadInput(_why_unknown(where, collective, (low + high) / 2, fitting, stated, is_named, options.ranks))
+    per_host = _per_host(members, ranks) or max(table.nccl_per_host, default=0) or options.ranks_per_host
+    return ranks, min(per_host, ranks) if per_host else None
 
-    hosts = Counter(device.host for device in members)
+
+def _the_one(counts: set[int]) -> int | None:
+    return min(counts) if len(counts) == 1 else None
+
+
+def _parts(table: Table, collective: str) -> int | None:
+    """Where the buffer has a part for each rank, `count` is that of one part."""
+    if collective not in _IN_PARTS:
+        return None
+    shares = {row.size / part for row in table.rows if (part := row.count * WIDTHS.get(spelled(row.dtype), 0))}
+    return _the_one({int(share) for share in shares}) if all(share > 1 and not share % 1 for share in shares) else None
+
+
+def _per_host(members: Sequence[Device], ranks: int) -> int | None:
+    hosts = defaultdict(list)
+    for device in members:
+        hosts[device.host].append(device.number)
+    # Hosts share a name in containers, and where people hide the names. Their devices' numbers then start again.
+    counts = [len(set(numbers)) if len(set(numbers)) > 1 else len(numbers) for numbers in hosts.values()]
     # A list that someone shortened still shows a whole host if it goes on to the next without a gap.
     unbroken = {device.host for place, device in enumerate(members) if device.rank == place}
-    if len(members) == ranks or (len(members) < ranks and len(unbroken) > 1):
-        return ranks, max(hosts.values())
-    return ranks, min(options.ranks_per_host, ranks) if options.ranks_per_host else None
+    return max(counts) if len(members) == ranks or (len(members) < ranks and len(unbroken) > 1) else None
 
 
 def _why_unknown(
@@ -62,7 +89,7 @@ def _why_unknown(
         return f"{seen}, which means {fitting[0]}{last} ranks, not the {given} of --ranks"
     if listed:
         return f"{seen}, which means {fitting[0]}{last} ranks, but it lists {listed}. Pass --ranks"
-    return f"{where} lists no devices, and its bandwidths fit {fitting[0]}{last} ranks. Pass --ranks"
+    return f"{where} has no whole list of devices, and its bandwidths fit {fitting[0]}{last} ranks. Pass --ranks"
 
 
 def _factor(table: Table, collective: str) -> tuple[float, float]:
