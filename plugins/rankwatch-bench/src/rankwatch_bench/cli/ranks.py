@@ -21,7 +21,7 @@ _MOST_RANKS = 1 << 20
 _SPAN = re.compile(r"\s*([0-9]{1,7})(?:\s*-\s*([0-9]{1,7}))?\s*")
 
 
-def _members(text: str) -> tuple[int, ...]:
+def members(text: str) -> tuple[int, ...]:
     found: set[int] = set()
     for part in text.strip(" []").split(","):
         span = _SPAN.fullmatch(part)
@@ -43,7 +43,7 @@ def above(least: float) -> Parsed:
     return Parsed("number", parse)
 
 
-MEMBERS = Parsed("ranks", _members)
+MEMBERS = Parsed("ranks", members)
 FILE = click.Path(readable=False, path_type=Path)
 
 _OPTIONS = (

@@ -68,6 +68,10 @@ class Team:
         if self.board.broadcast(bool(problem), bool):
             raise Refused
 
+    def connect(self, group: Group) -> None:
+        """On NCCL, messages need the group's communicator to be there."""
+        group.connect(None if self.support.lack("all_reduce", "float32", "sum") else self.device)
+
     def line_up(self, group: Group) -> None:
         if "barrier" in self.support.ops:
             group.barrier()

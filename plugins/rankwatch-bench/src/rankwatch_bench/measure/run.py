@@ -79,8 +79,8 @@ def _group(team: Team, sweep: Sweep) -> Group | None:
 
 def _measure(team: Team, group: Group | None, sweep: Sweep, settings: Settings) -> Iterator[results.Row]:
     """It yields on rank 0 alone, while the others wait."""
-    if group and sweep.dtype and not team.support.lack("all_reduce", "float32", "sum"):
-        group.connect(team.device)  # on NCCL, messages need the group's communicator to be there
+    if group:
+        team.connect(group)
     for count in sweep.counts:
         prepared = None
         with team.together():

@@ -1,0 +1,1 @@
+"""`rankwatch replay`: the communication of a recorded job, checked and run again."""

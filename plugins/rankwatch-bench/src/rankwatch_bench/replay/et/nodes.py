@@ -1,0 +1,220 @@
+"""What each kind of communication node says, in every schema."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rankwatch import ANY
+from rankwatch.backend import REDUCE_OPS
+from rankwatch_bench.job.requests import ROOTED, WIDTHS
+from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, TracedGroup, shared
+
+MOST_RANKS = 1 << 20
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Rank = Annotated[int, Meta(ge=0, le=MOST_RANKS)]
+
+GROUPS = "## process_group:init ##"
+_RECORD = "record_param_comms"
+_FUNCTIONAL = "_c10d_functional::"
+NAMES = ("c10d::", _RECORD, _FUNCTIONAL)
+"""How the names of the nodes that matter begin."""
+
+_OPS = re.compile("allreduce|reducescatter|reduce|broadcast|allgather|gather|scatter|alltoall|barrier|send|recv|wait")
+_SPELLED = {"allreduce": "all_reduce", "reducescatter": "reduce_scatter", "allgather": "all_gather"}
+_SPELLED["alltoall"] = "all_to_all"
+_DTYPES = {
+    **dict.fromkeys(("long", "long int", "long long", "__int64"), "int64"),
+    **dict.fromkeys(("short", "short int"), "int16"),
+    "int": "int32",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "bool": "bool",
+    "float": "float32",
+    "double": "float64",
+    "c10::Half": "float16",
+    "c10::BFloat16": "bfloat16",
+    "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
+}
+_BY_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_PARAMETER = re.compile(r"(\w+)(?:=[^,]*)?(?:, |$)")
+
+
+class Node(Struct, frozen=True, gc=False):
+    """`c10d` makes a call. NCCL's `record` lies within it, and a `functional` around it; both know more of it."""
+
+    id: int
+    parent: int
+    kind: Literal["c10d", "record", "functional"]
+    call: Call
+    """Its op may also be `wait`."""
+    number: int = -1
+    """Of a record, its sequence number; of the others, the storage of the tensor that is written or waited for."""
+    of_messages: bool | None = None
+    """Whether that sequence number counts messages, where the schema says."""
+    note: str = ""
+
+
+class _Tensor(NamedTuple):
+    id: int
+    storage: int
+    offset: int
+    elements: Count
+    width: Count
+    device: str
+
+
+class _Listed(Struct):
+    pg_name: str | int
+    ranks: list[Rank] | dict[Rank, Rank] = []
+    group_size: Rank = 0
+    pg_desc: str = ""
+
+
+def listed_groups(node: Mapping[str, Any]) -> Iterator[TracedGroup]:
+    """torch cuts a long list off, so each whole entry is read alone."""
+    for entry in re.finditer(r'\{"(?:[^{}]|\{[^{}]*\})*\}', _inputs(node)[0][0]):
+        if '"pg_name"' in entry[0]:
+            listed = msgspec.json.decode(entry[0], type=_Listed)
+            yield _group(str(listed.pg_name), listed.pg_desc, tuple(listed.ranks or range(listed.group_size)))
+
+
+def read(node: Mapping[str, Any]) -> Node | None:
+    """None for a node that sends nothing. It raises LookupError, TypeError or ValueError for a damaged one."""
+    name, (values, types) = node["name"], _inputs(node)
+    place = msgspec.convert((node["id"], node.get("ctrl_deps", node.get("parent", 0))), tuple[Count, int])
+    if name == _RECORD:
+        return _record(place, values, types)
+    if not (op := _op(name)):
+        return None
+    attributes = {attribute["name"]: attribute["value"] for attribute in node.get("attrs", ())}
+    names = _parameters(node.get("op_schema") or attributes["op_schema"])
+    arguments = dict(zip(names, values, strict=False))
+    if not name.startswith(_FUNCTIONAL):
+        return _c10d(place, op, arguments, dict(zip(names, types, strict=False)))
+    if op == "wait":
+        return Node(*place, "functional", shared(Call(op)), _tensors(values[0])[0].storage)
+    group, reduce_op = arguments.get("group_name"), str(arguments.get("reduce_op")).lower()
+    known = _group(group, "", ()) if isinstance(group, str) and group != "<Object>" else None
+    return Node(*place, "functional", shared(Call(op, group=known, reduce_op=reduce_op * (reduce_op in REDUCE_OPS))))
+
+
+def _c10d(place: tuple[int, int], op: str, arguments: Mapping[str, Any], types: Mapping[str, str]) -> Node | None:
+    names = list(arguments)[: list(arguments).index("process_group")]
+    outputs, inputs = _tensors(arguments[names[0]]), _tensors(arguments[names[-1]])
+    if any(tensor.device == "meta" for tensor in (*outputs, *inputs)):
+        return None
+    dtype, note = _dtype(types[names[-1 if inputs else 0]], inputs or outputs)
+    taken, given = ([t.elements * t.width // WIDTHS[dtype] for t in tensors] for tensors in (outputs, inputs))
+    call = Call(
+        op,
+        dtype,
+        sum(given),
+        root=msgspec.convert(arguments["root_rank"], Rank) if op in ROOTED else ANY,
+        peer=next((msgspec.convert(arguments[name], Rank) for name in ("dst", "src") if name in arguments), ANY),
+        tag=msgspec.convert(arguments.get("tag", 0), int),
+        firm=arguments.get("async_op", arguments.get("asyncOp")) is False or "wait_all_ranks" in arguments,
+    )
+    if op == "barrier":
+        call, note = Call(op, firm=call.firm), ""
+    elif op == "all_to_all" and "input_split_sizes" in arguments:
+        call = _split(call, sum(taken), arguments["input_split_sizes"], arguments["output_split_sizes"])
+    elif op == "all_to_all":
+        call = call.but(send_splits=tuple(given), recv_splits=tuple(taken), size=len(given))
+    elif op in ("gather", "scatter"):
+        part, parts = (given, taken) if op == "gather" else (taken, given)
+        call = call.but(count=sum(part), size=len(parts))
+    elif op in ("all_gather", "reduce_scatter"):
+        part, parts = (given, taken) if op == "all_gather" else (taken, given)
+        size = len(parts) if len(part) == 1 < len(parts) else sum(parts) // sum(part) if sum(part) else 0
+        call = call.but(count=sum(parts) + -sum(parts) % (size or 1), size=size)
+        note = f"an uneven {op} runs as an even one" if len(part) == 1 < len(set(parts)) else note
+    return Node(*place, "c10d", shared(call), outputs[0].storage if outputs else -1, note=note)
+
+
+def _record(place: tuple[int, int], values: Sequence[Any], types: Sequence[str]) -> Node | None:
+    """A wait and a barrier have no tensors, which shifts the rest."""
+    start = 0 if isinstance(values[3], str) else 1
+    number, group, rank, name, given, taken, *more = values[start:]
+    if not (op := _op(name)):
+        return None
+    number, of_messages = msgspec.convert(
+        number if isinstance(number, list) else [number, None], tuple[int, bool | None]
+    )
+    first, stride, size = msgspec.convert(more[:3] or (-1, -1, 0), tuple[int, int, Rank])
+    size *= op != "wait"  # which counts devices there
+    is_regular = 0 <= first < MOST_RANKS and (0 < stride < MOST_RANKS or size == 1)
+    members = tuple(range(first, first + size * max(stride, 1), max(stride, 1))) if is_regular else ()
+    group = _group(*msgspec.convert(group, tuple[str, str]), members) if isinstance(group, list) and group[0] else None
+    tensors = _tensors(values[0]) if start and op != "barrier" else []
+    dtype, note = _dtype(types[0], tensors) if tensors else ("", "")
+    count, rank = sum(t.elements * t.width for t in tensors) // WIDTHS.get(dtype, 1), msgspec.convert(rank, int)
+    call = Call(op, dtype, count * (size or 1) if op == "all_gather" else count, group, size=size)
+    call = call.but(**{"root" if op in ROOTED else "peer" if op in MESSAGES else "position": rank})
+    if op == "all_to_all" and given and taken:
+        row = count // (sum(msgspec.convert(given, list[Count])) or 1) or 1
+        call = _split(call, sum(msgspec.convert(taken, list[Count])) * row, given, taken)
+    return Node(*place, "record", call, number, of_messages, note)
+
+
+def _split(call: Call, taken: int, given_rows: Any, taken_rows: Any) -> Call:
+    """An all_to_all's splits count rows, and none stands for equal parts."""
+    given_rows, taken_rows = msgspec.convert((given_rows, taken_rows), tuple[list[Count], list[Count]])
+    size = max(len(given_rows), len(taken_rows))
+
+    def elements(rows: list[int], total: int) -> tuple[int, ...]:
+        rows = rows or [1] * size
+        row, rest = divmod(total, sum(rows) or 1)
+        if rest or len(rows) != size or (total and not sum(rows)):
+            raise ValueError(f"the splits {rows!s:.100} do not fit {total:,} elements and {size} ranks")
+        return tuple(count * row for count in rows)
+
+    if not size:
+        return call
+    return call.but(send_splits=elements(given_rows, call.count), recv_splits=elements(taken_rows, taken), size=size)
+
+
+def _inputs(node: Mapping[str, Any]) -> tuple[Sequence[Any], Sequence[str]]:
+    inputs = node["inputs"]
+    return (inputs["values"], inputs["types"]) if isinstance(inputs, dict) else (inputs, node["input_types"])
+
+
+def _tensors(value: Any) -> list[_Tensor]:
+    """Of a tensor, a list of them, or a list of such lists."""
+    while value and isinstance(value[0], list) and not (value[0] and isinstance(value[0][0], int)):
+        value = [inner for outer in value for inner in outer]
+    return msgspec.convert([value] if value and isinstance(value[0], int) else value, list[_Tensor])
+
+
+def _dtype(spelled: str, tensors: Sequence[_Tensor]) -> tuple[str, str]:
+    name = spelled.partition("Tensor(")[2].partition(")")[0]
+    if name in _DTYPES:
+        return _DTYPES[name], ""
+    dtype = _BY_WIDTH.get(tensors[0].width if tensors else 1, "uint8")
+    return dtype, f"{name:.60} runs as {dtype}" if name else ""
+
+
+def _group(name: str, description: str, members: tuple[int, ...]) -> TracedGroup:
+    return _interned(TracedGroup(WORLD if name == "0" or description == "default_pg" else name, members, description))
+
+
+@functools.lru_cache(maxsize=4096)
+def _interned(group: TracedGroup) -> TracedGroup:
+    return group
+
+
+@functools.lru_cache(maxsize=256)
+def _op(name: str) -> str:
+    match = _OPS.search(name.rpartition("::")[2].replace("_", "").lower())
+    return _SPELLED.get(match[0], match[0]) if match else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(schema: str) -> list[str]:
+    return _PARAMETER.findall(schema.partition("(")[2].rpartition(") ->")[0][:2000])

@@ -1,0 +1,144 @@
+"""From a file's nodes to a rank's calls and waits."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
+from pathlib import Path
+
+from tqdm import tqdm
+
+from rankwatch import ANY
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.replay.et import nodes, stream
+from rankwatch_bench.replay.et.nodes import Node
+from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, Trace
+
+_LONGEST_BATCH = 256
+
+
+def read_all(files: Mapping[int, Path], progress: bool) -> list[Trace]:
+    total = sum(file.stat().st_size for file in files.values() if file.exists())
+    with tqdm(total=total, desc="reading", unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
+        return [read(rank, file, bar.update) for rank, file in files.items()]
+
+
+def read(rank: int, path: Path, advance: Callable[[int], object] = int) -> Trace:
+    trace = Trace(rank, str(path))
+    found = sorted(_communication(trace, path, advance), key=attrgetter("id"), reverse=True)
+    assembly = _Assembly(trace)
+    while found:
+        assembly.add(found.pop())
+    worlds = (group for group in (*trace.groups, *(call.group for call in set(trace.calls))) if group)
+    trace.world = max((len(group.members) for group in worlds if group.name == WORLD), default=0)
+    return trace
+
+
+def _communication(trace: Trace, path: Path, advance: Callable[[int], object]) -> Iterator[Node]:
+    for node in stream.nodes(path, advance):
+        name = node.get("name") if isinstance(node, dict) else None
+        if not isinstance(name, str):
+            raise BadInput(f"{path} is no execution trace: one of its nodes has no name")
+        try:
+            if name == nodes.GROUPS:
+                trace.groups += nodes.listed_groups(node)
+            elif name.startswith(nodes.NAMES) and (found := nodes.read(node)):
+                yield found
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise BadInput(f"{path}: node {node.get('id')!s:.30} ({name:.60}) is damaged: {cause!s:.200}") from error
+
+
+class _Assembly:
+    """It takes the nodes in the order in which they began."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._calls = trace, trace.calls
+        self._functional: dict[int, Call] = {}
+        self._unrecorded: dict[int, int] = {}
+        """The calls that no record has described so far, by their node."""
+        self._parents: set[int] = set()
+        self._by_storage: dict[int, int] = {}
+        self._by_number: dict[int, list[tuple[bool | None, int]]] = defaultdict(list)
+
+    def add(self, node: Node) -> None:
+        if node.call.op == "wait":
+            self._wait(node)
+        elif node.kind == "functional":
+            self._functional[node.id] = node.call
+        elif node.kind == "c10d":
+            self._call(node)
+        else:
+            self._record(node)
+
+    def _call(self, node: Node) -> None:
+        call, around = node.call, self._functional.get(node.parent)
+        if around and around.op == call.op:
+            del self._functional[node.parent]
+            call = call.but(group=around.group, reduce_op=around.reduce_op)
+            self._by_storage[node.number] = len(self._calls)
+        self._unrecorded[node.id] = len(self._calls)
+        self._append(node, call)
+
+    def _append(self, node: Node, call: Call) -> None:
+        self._calls.append(call)
+        self._trace.nodes.append(node.id)
+        if node.note:
+            self._trace.notes[node.note] += 1
+
+    def _record(self, node: Node) -> None:
+        record, is_nested = node.call, node.parent in self._parents
+        self._parents.add(node.id)
+        last = self._trace.nodes[-1] if self._calls and self._calls[-1].op == record.op else -1
+        index = self._unrecorded.pop(node.parent if node.parent in self._unrecorded else last, None)
+        if index is not None:
+            self._parents.add(self._trace.nodes[index])
+            call = self._calls[index]
+            size = call.size or record.size * (call.op != "all_gather")
+            # NCCL ignores tags.
+            self._calls[index] = call.but(group=record.group or call.group, size=size, position=record.position, tag=0)
+        elif is_nested:  # as the all_reduce by which NCCL makes a barrier
+            return
+        else:
+            index = len(self._calls)
+            self._append(node, record)
+        self._by_number[node.number].append((node.of_messages, index))
+        if record.op in MESSAGES:
+            self._join_batch(self._by_number[node.number])
+
+    def _join_batch(self, entries: list[tuple[bool | None, int]]) -> None:
+        """The messages of a batch follow each other under one number, and none is waited for before the last."""
+        last = entries[-1][1]
+        for later, (_, index) in enumerate(reversed(entries[-_LONGEST_BATCH:])):
+            call = self._calls[index]
+            if index != last - later or call.op not in MESSAGES or call.group != self._calls[last].group:
+                break
+            self._calls[index] = call.but(wait=later)
+
+    def _wait(self, node: Node) -> None:
+        if node.kind == "functional":
+            if (index := self._by_storage.pop(node.number, ANY)) != ANY:
+                self._waited(index, firm=True)
+            return
+        named, entries = node.call.group, self._by_number.pop(node.number, [])
+        fitting = [
+            index
+            for of_messages, index in entries
+            if of_messages == node.of_messages and (not named or self._name(index) == named.name)
+        ]
+        # Older schemas do not name a wait's group, and count messages and collectives in ways that vary.
+        chosen = {index for index in fitting if self._name(index) == self._name(fitting[-1])}
+        for index in chosen:
+            is_sure = len(chosen) == len(fitting) and (node.of_messages or self._calls[index].op not in MESSAGES)
+            self._waited(index, firm=is_sure)
+        if rest := [entry for entry in entries if entry[1] not in chosen]:
+            self._by_number[node.number] = rest
+
+    def _name(self, index: int) -> str:
+        group = self._calls[index].group
+        return group.name if group else ""
+
+    def _waited(self, index: int, firm: bool) -> None:
+        if not self._calls[index].firm:
+            self._calls[index] = self._calls[index].but(wait=len(self._calls) - index - 1, firm=firm)

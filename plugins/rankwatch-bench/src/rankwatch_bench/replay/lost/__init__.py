@@ -1,0 +1,5 @@
+"""Finding the group of each call that has lost it, and the sender of each receive from any rank.
+
+A call pairs only with equal calls of its group's other members. Counting those says how many ran on each group, and
+their order among the other calls says which. A message is a meeting of two parties: a sender and a receiver.
+"""

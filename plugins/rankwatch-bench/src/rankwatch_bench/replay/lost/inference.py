@@ -1,0 +1,97 @@
+"""Giving each call its group, saying how it was found, and refusing where the counts leave a choice."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from rankwatch import ANY
+from rankwatch.text import ranks
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.replay.lost import order, quotas
+from rankwatch_bench.replay.lost.options import Meeting, Options, Party, Signature, meeting_of, signature
+from rankwatch_bench.replay.trace import MESSAGES, Call, Trace, TracedGroup
+
+_DECLARE = "If the job made a group that its traces do not list, declare it with --group RANKS."
+
+
+def infer(traces: Sequence[Trace], groups: Sequence[TracedGroup], assumed: TracedGroup | None) -> str:
+    """Where the calls fit no groups it guesses, for the sake of a verdict, and returns what to say of that."""
+    calls = {call for trace in traces for call in set(trace.calls)}
+    if not any(map(_is_lost, calls)):
+        return ""
+    options, merges = Options(groups, assumed), any(call.group is None for call in calls)
+    fit = _count(traces, options)
+    for trace, meetings in zip(traces, order.choose(traces, options), strict=True):
+        placed = {}
+        for (call, meeting), count in Counter(zip(trace.calls, meetings, strict=True)).items():
+            placed[call, meeting] = _placed(options, call, meeting, merges)
+            if _is_lost(call):
+                trace.notes[_note(options, trace.rank, call, meeting)] += count
+        trace.calls = list(map(placed.__getitem__, zip(trace.calls, meetings, strict=True)))
+    return f"The traces have lost their calls' groups, and these fit none that is known. {_DECLARE}" * (
+        merges and not fit
+    )
+
+
+def _is_lost(call: Call) -> bool:
+    return call.group is None or (call.op == "recv" and call.peer == ANY)
+
+
+def _count(traces: Sequence[Trace], options: Options) -> bool:
+    """Whether all calls fit."""
+    made: dict[Signature, dict[Party, Counter[tuple[Meeting, ...]]]] = defaultdict(lambda: defaultdict(Counter))
+    for trace in traces:
+        for call, count in Counter(trace.calls).items():
+            if not (meetings := options.of(trace.rank, call)):
+                raise BadInput(f"{trace.name(call)} has lost its group, and fits none that is known. {_DECLARE}")
+            made[signature(call)][trace.rank, call.op * (call.op in MESSAGES)][meetings] += count
+    for key, calls in made.items():
+        answers = quotas.solve(calls)
+        if answers is None or len(answers) > 1:
+            raise _ambiguity(traces, options, key, answers or [])
+        if answers:
+            options.quotas[key] = answers[0]
+    return len(options.quotas) == len(made)
+
+
+def _ambiguity(
+    traces: Sequence[Trace], options: Options, key: Signature, answers: Sequence[Mapping[Meeting, int]]
+) -> BadInput:
+    differing = {meeting for answer in answers for meeting in answer if len({a.get(meeting) for a in answers}) > 1}
+    calls = ((trace, call) for trace in traces for call in dict.fromkeys(trace.calls) if signature(call) == key)
+    found = [(trace, call, options.of(trace.rank, call)) for trace, call in calls]
+    trace, call, meetings = max(
+        found, key=lambda entry: min(2, len(differing.intersection(entry[2]))) + (len(entry[2]) > 1)
+    )
+    shown = sorted(meetings, key=differing.__contains__, reverse=True)[:4]
+    return BadInput(
+        f"{trace.name(call)} has lost its {'sender' if call.group else 'group'}, and the traces allow several:"
+        f" {'; '.join(ranks(rank for rank, _ in meeting) for meeting in shown)}."
+        " Say which to take for such calls: --assume-group default, or --assume-group RANKS"
+    )
+
+
+def _placed(options: Options, call: Call, meeting: Meeting, merges: bool) -> Call:
+    """With `merges`, a call that knows its group may pair with one that does not, so both take the same stand-in."""
+    is_message = call.op in MESSAGES
+    group = call.group if call.group and not merges else options.world if is_message else options.groups[meeting]
+    if not is_message:
+        return call.but(group=group)
+    peer, _ = meeting[call.op == "send"]
+    return call.but(group=group, peer=group.members.index(peer))
+
+
+def _note(options: Options, rank: int, call: Call, meeting: Meeting) -> str:
+    quota = options.quotas.get(signature(call))
+    if quota is None and len(options.of(rank, call)) > 1:
+        return "the group or the sender is lost, and is assumed: the other ranks' calls fit none exactly"
+    if call.op in MESSAGES:
+        lost = "sender of a receive from any rank" if call.peer == ANY else "group of a message"
+        return f"the {lost} is lost; the other end is inferred from the calls that can pair with it"
+    who = ranks(rank for rank, _ in meeting)
+    if options.assumed and meeting == meeting_of(options.assumed):
+        return f"the group is lost, and is assumed to be {who}, as --assume-group says"
+    if quota and sum(option in quota for option in options.of(rank, call)) > 1:
+        return f"the group is lost; counting shows how many equal calls ran on {who}, and their order is assumed"
+    return f"the group is lost, and is inferred: only {who} can have made the call"

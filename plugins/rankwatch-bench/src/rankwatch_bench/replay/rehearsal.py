@@ -1,0 +1,167 @@
+"""Running all ranks' calls on paper, so that a bad trace gets a verdict and not a hang.
+
+A call ends only once all of its ranks have made it, which every backend allows and some require.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rankwatch import ANY
+from rankwatch_bench.job.requests import REDUCING
+from rankwatch_bench.replay.trace import MESSAGES, Call, Trace, TracedGroup
+
+
+class Lane(NamedTuple):
+    """Calls that pair by order: a group's collectives, or the messages with one tag from one rank to another."""
+
+    group: TracedGroup
+    source: int = ANY
+    destination: int = ANY
+    tag: int = 0
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.group.members if self.source == ANY else (self.source, self.destination)
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """One call of a lane."""
+
+    lane: Lane
+    seq: int
+    arrivals: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By rank: the call's index in its trace, and when it was made."""
+    put_off: list[int] = field(default_factory=list)
+    """The ranks that have gone on without waiting for it."""
+    is_over: bool = False
+    is_at_odds: bool = False
+
+
+class Rehearsal:
+    """It changes the traces: waits are put off where they must be, and calls learn what only their peers knew."""
+
+    def __init__(self, traces: Sequence[Trace], *, takes_any_message: bool = False) -> None:
+        self.traces, self._takes_any_message = traces, takes_any_message
+        self.made = [0] * len(traces)
+        self.counts: list[Counter[Lane]] = [Counter() for _ in traces]
+        self.open: dict[tuple[Lane, int], Place] = {}
+        self.blocked: dict[int, Place] = {}
+        self.clock = 0
+        self._due: list[dict[int, list[Place]]] = [defaultdict(list) for _ in traces]
+        """The places that each rank waits for, by the call before which it does."""
+        self._ready = dict.fromkeys(reversed(range(len(traces))))
+        self._is_at_odds = False
+        self._lane = functools.cache(_lane)
+
+    def run(self) -> None:
+        """Afterwards `open` is empty, unless the traces have a fault."""
+        while True:
+            while self._ready:
+                self._advance(self._ready.popitem()[0])
+            rank = None if self._is_at_odds else self._one_to_let_go()
+            if rank is None:
+                return
+            self._due[rank][self.made[rank]].pop()
+            self.blocked.pop(rank).put_off.append(rank)
+            self._ready[rank] = None
+
+    def call(self, rank: int, place: Place) -> Call:
+        return self.traces[rank].calls[place.arrivals[rank][0]]
+
+    def _advance(self, rank: int) -> None:
+        calls, due = self.traces[rank].calls, self._due[rank]
+        self.blocked.pop(rank, None)
+        while (index := self.made[rank]) < len(calls):
+            awaited = due.get(index, [])
+            while awaited:
+                if not awaited[-1].is_over:
+                    self.blocked[rank] = awaited[-1]
+                    return
+                awaited.pop()
+            due.pop(index, None)
+            call, lane = calls[index], self._lane(rank, calls[index])
+            seq = self.counts[rank][lane] = self.counts[rank][lane] + 1
+            place = self.open.get((lane, seq)) or self.open.setdefault((lane, seq), Place(lane, seq))
+            self.made[rank] += 1
+            self.clock += 1
+            place.arrivals[rank] = (index, self.clock)
+            due[index + 1 + call.wait].append(place)
+            if len(place.arrivals) == len(lane.ranks):
+                self._end(place)
+
+    def _end(self, place: Place) -> None:
+        calls = tuple(self.call(rank, place) for rank in place.lane.ranks)
+        agreed = _agreed(calls, self._takes_any_message)
+        if agreed is None:
+            place.is_at_odds = self._is_at_odds = True
+            return
+        place.is_over = True
+        del self.open[place.lane, place.seq]
+        for rank, call in zip(place.lane.ranks, agreed, strict=True):
+            index, trace = place.arrivals[rank][0], self.traces[rank]
+            if rank in place.put_off:
+                call = call.but(wait=self.made[rank] - index - 1)
+                trace.notes["the trace does not show the wait, which comes as early as the other ranks allow"] += 1
+            trace.calls[index] = call
+            if self.blocked.get(rank) is place:
+                self._ready[rank] = None
+
+    def _one_to_let_go(self) -> int | None:
+        """A rank whose wait is not certain, in a cycle of waits."""
+        path: dict[int, Place] = {}
+        rank = next(iter(self.blocked), None)
+        while rank in self.blocked and rank not in path:
+            place = path[rank] = self.blocked[rank]
+            rank = next(other for other in place.lane.ranks if other not in place.arrivals)
+        if rank not in path:
+            return None
+        cycle = list(path)[list(path).index(rank) :]
+        free = (rank for rank in cycle if _may_go_on(rank, self.call(rank, path[rank])))
+        return min(free, key=lambda rank: self.call(rank, path[rank]).op != "send", default=None)
+
+
+def _lane(rank: int, call: Call) -> Lane:
+    assert call.group
+    if call.op not in MESSAGES:
+        return Lane(call.group)
+    peer = call.members[call.peer]
+    return Lane(call.group, *((rank, peer) if call.op == "send" else (peer, rank)), call.tag)
+
+
+def _may_go_on(rank: int, call: Call) -> bool:
+    """A rank that only gives may have been let go before the others came."""
+    is_root = call.root != ANY and call.members[call.root] == rank
+    gives = {"send": True, "broadcast": is_root, "scatter": is_root, "reduce": not is_root, "gather": not is_root}
+    return not call.firm or gives.get(call.op, False) or (call.op != "barrier" and not call.count)
+
+
+@functools.lru_cache(maxsize=4096)
+def _agreed(calls: tuple[Call, ...], takes_any_message: bool) -> tuple[Call, ...] | None:
+    """The members' calls as they will run; None if they do not pair."""
+    first = calls[0]
+    if first.op in MESSAGES:
+        send, recv = calls
+        fits = takes_any_message or not send.count or (send.dtype == recv.dtype and send.count <= recv.count)
+        return (send, recv.but(dtype=send.dtype, count=send.count)) if fits else None
+    dtypes = {call.dtype for call in calls if call.count or any(call.recv_splits)} or {first.dtype}
+    reduce_ops = {call.reduce_op for call in calls} - {""}
+    if len(dtypes) > 1 or len(reduce_ops) > 1 or len({(call.op, call.root) for call in calls}) > 1:
+        return None
+    if any(call.send_splits for call in calls):
+        even = [(call.count // len(calls),) * len(calls) for call in calls]
+        given = zip(*(call.send_splits or parts for call, parts in zip(calls, even, strict=True)), strict=True)
+        if any(parts != (call.recv_splits or own) for call, own, parts in zip(calls, even, given, strict=True)):
+            return None
+        calls = tuple(
+            c if c.send_splits else c.but(send_splits=p, recv_splits=p) for c, p in zip(calls, even, strict=True)
+        )
+    elif len({call.count for call in calls}) > 1:
+        return None
+    known = {"dtype": dtypes.pop(), "reduce_op": reduce_ops.pop() if reduce_ops and first.op in REDUCING else ""}
+    return tuple(call.but(**known) for call in calls)

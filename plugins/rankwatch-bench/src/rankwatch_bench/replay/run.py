@@ -1,0 +1,119 @@
+"""`rankwatch replay` from end to end: as a dry run, in the process that starts ranks, and in each rank."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from rankwatch_bench import outputs
+from rankwatch_bench.errors import BadInput
+from rankwatch_bench.job import launch
+from rankwatch_bench.job.team import Team
+from rankwatch_bench.replay import plan, report, results
+from rankwatch_bench.replay.et import files, reader
+from rankwatch_bench.replay.player import Player
+from rankwatch_bench.replay.results import Results, Times
+from rankwatch_bench.replay.trace import Faulty, Packed, Trace, TracedGroup, used_groups
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: plan.Source
+    passes: int
+    warmup: int
+    model: str | None
+    ranks_per_host: int | None
+    progress: bool
+    json: Path | None
+
+
+def replay(settings: Settings, options: launch.Options, dry_run: bool) -> int:
+    backend = "" if dry_run else launch.offer_for(options).name
+    if not dry_run and options.nproc is None:
+        return launch.run_as_rank(options, functools.partial(_as_launched, settings, backend))
+    outputs.check("--json", settings.json)
+    try:
+        traces = plan.read(settings.source, settings.progress)
+        plan.check(traces, settings.source)
+    except Faulty as fault:
+        report.show_fault(fault.verdict, settings.json)
+        return launch.FAULT
+    if options.nproc not in (None, len(traces)):
+        raise BadInput(f"--nproc {options.nproc}: {_size_of(settings, len(traces))}")
+    outline = _outline(traces, settings)  # a bad model is refused before any rank starts
+    if dry_run:
+        report.show(outline, settings.json)
+        return 0
+    works = [functools.partial(_play, settings, backend, () if trace.rank else traces) for trace in traces]
+    return launch.start(options, works)
+
+
+def _as_launched(settings: Settings, backend: str, team: Team) -> int:
+    """Each rank reads its own execution trace, which may lie on its own host's disk."""
+    source = settings.source
+    own: list[Trace] = []
+    status = 0
+    with team.together():
+        if team.rank == 0:
+            outputs.check("--json", settings.json)
+        if source.kind == "et":
+            found = files.by_rank(source.path)
+            if max(found) >= team.size:
+                raise BadInput(f"the launcher has started {team.size} ranks, and {_size_of(settings, max(found) + 1)}")
+            own = [reader.read(team.rank, found[team.rank])] if team.rank in found else []
+    packed = team.board.gather(list(map(Packed.of, own)), list[Packed])
+    traces = [trace.opened() for of_rank in packed for trace in of_rank]
+    with team.together():
+        if team.rank == 0:
+            try:
+                traces = traces or plan.read(source)
+                plan.check(traces, source)
+            except Faulty as fault:
+                report.show_fault(fault.verdict, settings.json)
+                status = launch.FAULT
+            if not status and len(traces) != team.size:
+                raise BadInput(f"the launcher has started {team.size} ranks, and {_size_of(settings, len(traces))}")
+    return team.board.broadcast(status, int) or _play(settings, backend, traces, team)
+
+
+def _play(settings: Settings, backend: str, traces: Sequence[Trace], team: Team) -> int:
+    """Only rank 0 is given the traces."""
+    with team.together():
+        if traces:
+            plan.adapt(traces, team.support)
+            found = _outline(traces, settings)
+    trace = team.board.scatter(list(map(Packed.of, traces)), Packed).opened()
+    groups = team.board.broadcast(used_groups(traces), list[TracedGroup])
+    with team.together():
+        player = Player(team, trace)
+    player.connect(groups)
+    tqdm.monitor_interval = 0  # its thread would wake in the middle of a pass
+    is_shown = team.rank == 0 and settings.progress
+    rounds = tqdm(range(settings.warmup + settings.passes), unit="pass", leave=False, disable=not is_shown)
+    passes = [player.play() for _ in rounds][settings.warmup :]
+    times = team.board.gather(results.times(trace.calls, [seconds for seconds, _ in passes]), list[Times])
+    totals = team.board.gather([total for _, total in passes], list[float])
+    with team.together():
+        if traces:
+            results.add_times(found, times, totals)
+            found.backend, found.transport = backend, team.support.transport
+            found.device, found.clock = team.device, team.clock.name
+            report.show(found, settings.json)
+    return 0
+
+
+def _outline(traces: Sequence[Trace], settings: Settings) -> Results:
+    found = results.outline(traces)
+    if settings.model is not None:
+        from rankwatch_bench import model
+
+        results.add_prediction(found, traces, model.load(settings.model), settings.ranks_per_host)
+    return found
+
+
+def _size_of(settings: Settings, size: int) -> str:
+    return f"the job in {settings.source.path} had {size} rank{'s' * (size > 1)}. A replay needs as many"
