@@ -54,13 +54,15 @@ def score(errors: dict[str, list[float]], model: Fitted, held: Sweep) -> None:
 
 def hold_out_sizes(errors: Errors, sweep: Sweep) -> None:
     points = sorted(sweep.points)
+    small = [point for point in points if point[0] <= 2**16]
     splits = {
         "every second size": (points[::2], points[1:-1:2]),
         "the three largest sizes": (points[:-3], points[-3:]),
         "the three smallest sizes": (points[3:], points[:3]),
+        "the next three, beyond 64 KiB": (small, points[len(small) :][:3]),
     }
     for name, (kept, held) in splits.items():
-        if len(kept) >= 3:
+        if len(kept) >= 3 and held:
             score(errors[name], fit([replace(sweep, points=tuple(kept))]), replace(sweep, points=tuple(held)))
 
 

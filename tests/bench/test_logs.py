@@ -244,6 +244,7 @@ REFUSED = {
     "other ranks": (log(), ["--ranks", "8"], "--ranks 8 contradicts.*16 ranks"),
     "other ranks than the bandwidths'": (log(devices=False), ["--ranks", "8"], "--ranks 8 contradicts.*16 ranks"),
     "other hosts": (log(), ["--ranks-per-host", "4"], "--ranks-per-host 4 contradicts"),
+    "larger hosts": (log(), ["--ranks-per-host", "32"], "--ranks-per-host 32 contradicts"),
     "launch times": (log().replace(" time ", " cputime "), [], "without -C 1"),
     "empty": ("", [], "is empty"),
     "not text": ("\x1f\x8b\x08\0", [], "not UTF-8 text"),

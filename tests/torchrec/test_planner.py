@@ -5,12 +5,14 @@ import pickle
 
 import pytest
 import torch
+from click.testing import CliRunner
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import BasicCommsBandwidths, CollectiveType, GeneralizedCommsBandwidth
 
+from rankwatch_bench.cli.model import model as command
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import Curve, Fitted, NotMeasured, Prediction, stored
 from rankwatch_torchrec import load
@@ -150,6 +152,16 @@ def test_topology_can_be_copied_sent_and_printed(saved):
     for twin in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
         assert twin.inter_host_bw == pytest.approx(90e6)
         assert "all_to_all 64 MiB" in repr(twin)
+
+
+def test_log_of_nccl_tests_reaches_the_planner_as_algorithm_bandwidth(tmp_path):
+    lines = ["# Collective test starting: alltoall_perf"]
+    lines += [f"#  Rank {rank} Group 0 Pid 7 on host{rank // 8} device {rank % 8} [0x07] GPU" for rank in range(16)]
+    lines += ["67108864 1048576 float none -1 2097.15 32.00 30.00 0", "# Out of bounds values : 0 OK"]
+    path = str(tmp_path / "model.json")
+    assert CliRunner().invoke(command, ["fit", "-", "-o", path], input="\n".join(lines)).exit_code == 0
+    milliseconds = estimate(load(path), "table_wise", 16).fwd_comms
+    assert milliseconds == pytest.approx(2.09715 * BATCH * 16 * WIDTH * 4 / 67108864)
 
 
 def test_missing_model_is_named(tmp_path):

@@ -11,12 +11,22 @@ import click
 from rankwatch import hookimpl
 from rankwatch.text import printable
 from rankwatch_bench import units
-from rankwatch_bench.cli.parameters import COLLECTIVE, SIZE
+from rankwatch_bench.cli.parameters import COLLECTIVE, Parsed
 from rankwatch_bench.collectives import bus_factor
 from rankwatch_bench.errors import BadInput
 
 RANKWATCH_API = 1
 
+
+def _size(text: str) -> int:
+    from rankwatch_bench.model.curve import LARGEST_SIZE
+
+    if (size := units.parse_size(text)) > LARGEST_SIZE:
+        raise BadInput(f"{text} is more than the limit of {LARGEST_SIZE:,} bytes")
+    return size
+
+
+_SIZE = Parsed("size", _size)
 _RANKS = click.IntRange(1, 2**24)
 _OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 _PER_HOST = "Unless given, hosts are as full as they were measured."
@@ -35,10 +45,10 @@ def model(context: click.Context) -> None:
 
 @model.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option("-o", "--output", metavar="MODEL", required=True, type=_OUTPUT, help="The file to write.")
+@click.option("-o", "--output", metavar="MODEL", required=True, type=_OUTPUT, help="The file; - is standard output.")
 @click.option("--collective", type=COLLECTIVE, help="The collective of logs that name none.")
-@click.option("--ranks", metavar="N", type=_RANKS, help="The ranks of logs that do not show them.")
-@click.option("--ranks-per-host", metavar="N", type=_RANKS, help="For logs that list no devices.")
+@click.option("--ranks", metavar="N", type=_RANKS, help="The ranks of files that do not show them.")
+@click.option("--ranks-per-host", metavar="N", type=_RANKS, help="For files that do not show their hosts.")
 @click.option("--dtype", metavar="NAME", help="Use the rows of this dtype only.")
 @click.option("--reduce-op", metavar="NAME", help="Of the reductions, use the rows of this op only.")
 @click.option("--in-place", is_flag=True, help="Use nccl-tests' in-place times, not its out-of-place ones.")
@@ -73,7 +83,7 @@ def fit(
 @click.argument("source", metavar="MODEL")
 @click.option("--collective", required=True, type=COLLECTIVE, help="Such as all_reduce.")
 @click.option("--ranks", metavar="N", required=True, type=_RANKS, help="The ranks of the group.")
-@click.option("--bytes", "size", type=SIZE, help="The whole buffer, such as 64M. A barrier needs none.")
+@click.option("--bytes", "size", type=_SIZE, help="The whole buffer, such as 64M. A barrier needs none.")
 @click.option("--ranks-per-host", metavar="N", type=_RANKS, help=_PER_HOST)
 @click.option("--json", "as_json", is_flag=True, help='Print {"seconds": ...}.')
 def predict(
@@ -120,8 +130,8 @@ def show(source: str) -> None:
 @click.option("--collective", "collectives", multiple=True, type=COLLECTIVE, help="Only this one. May repeat.")
 @click.option("--ranks", metavar="N", multiple=True, type=_RANKS, help="On these, measured or not. May repeat.")
 @click.option("--ranks-per-host", metavar="N", type=_RANKS, help=_PER_HOST)
-@click.option("-b", "--minbytes", "smallest", type=SIZE, help="The smallest size to draw.")
-@click.option("-e", "--maxbytes", "largest", type=SIZE, help="The largest size to draw.")
+@click.option("-b", "--minbytes", "smallest", type=_SIZE, help="The smallest size to draw.")
+@click.option("-e", "--maxbytes", "largest", type=_SIZE, help="The largest size to draw.")
 def plot(
     source: str,
     output: Path,

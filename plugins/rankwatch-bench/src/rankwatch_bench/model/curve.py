@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 
 MOST_RANKS = 2**24
 LARGEST_SIZE = 2**60
@@ -13,7 +14,8 @@ SHORTEST, LONGEST = 1e-12, 1e9
 _SPAN = 2
 _CLEAR_RISE = 1.2
 _FAR = 16
-_LEAST_LATENCY = 0.01
+# Of a time, at least this much is put down to latency, and this much to the bytes.
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,18 @@ class Curve:
     """Bytes and seconds, by rising size. A barrier has one point, at 0 bytes."""
     sources: tuple[str, ...] = ()
 
+    @cached_property
+    def least_seconds(self) -> float:
+        """Not the first point's, which often includes a warm-up."""
+        return min(seconds for _, seconds in self.points)
+
     def covers(self, size: float) -> bool:
         return self.points[0][0] <= size <= self.points[-1][0]
 
     def lacks_bandwidth_for(self, size: float) -> bool:
         """Whether the sweep ended far below this size, with the time still all latency."""
         largest, last = self.points[-1]
-        return 0 < largest * _FAR < size and last < _SPAN * min(seconds for _, seconds in self.points)
+        return 0 < largest * _FAR < size and last < _SPAN * self.least_seconds
 
     def seconds(self, size: float) -> float:
         (smallest, first), (largest, last) = self.points[0], self.points[-1]
@@ -43,11 +50,13 @@ class Curve:
         if size < smallest:
             reach = min(smallest * _SPAN, largest)
             slope = (self._within(reach) - first) / (reach - smallest) if reach > smallest else first / smallest
-            latency = min(max(first - slope * smallest, first * _LEAST_LATENCY), first)
+            latency = min(max(first - slope * smallest, first * _LEAST_SHARE), first)
             return latency + (first - latency) * size / smallest
         slope, reach = last / largest, max(largest // _SPAN, smallest)
         if last >= _CLEAR_RISE * self._within(reach):
             slope = min(slope, (last - self._within(reach)) / (largest - reach))
+        elif largest >= _SPAN * smallest:
+            slope = max(last - self.least_seconds, last * _LEAST_SHARE) / largest
         return last + slope * (size - largest)
 
     def _within(self, size: float) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
@@ -25,6 +25,10 @@ class Fitted:
         collective = collectives.named(collective)
         if not (1 <= ranks <= MOST_RANKS and 0 <= size <= LARGEST_SIZE) or (ranks_per_host or 0) < 0:
             raise BadInput(f"no call has {size} bytes on {layout(ranks, ranks_per_host)}")
+        # nccl-tests has no test of a single message.
+        if collective == "send" and {curve.collective for curve in self.curves} & set(_PAIRWISE) == {"sendrecv"}:
+            ring = self.predict("sendrecv", ranks, size, ranks_per_host)
+            return replace(ring, extrapolated=("send is taken to be as slow as sendrecv", *ring.extrapolated))
         curves = self.curves_of(collective)
         # One rank only copies, which says nothing about several, nor they about it.
         curves = [curve for curve in curves if (curve.ranks == 1) == (ranks == 1)]
@@ -128,7 +132,7 @@ def _carried_over(curve: Curve, ranks: int, per_host: int | None, size: int) -> 
     seconds = curve.seconds(size)
     if curve.collective in _PAIRWISE or ranks == 1:
         return seconds
-    latency = min(curve.seconds(0), seconds)
+    latency = min(curve.seconds(0), curve.least_seconds, seconds)
     steps = math.log(ranks) / math.log(curve.ranks)
     known = per_host and curve.ranks_per_host
     share = _share(curve.collective, ranks, per_host if known else None)

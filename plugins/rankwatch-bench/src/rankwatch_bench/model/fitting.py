@@ -59,4 +59,5 @@ def _medians(points: Iterable[tuple[int, float]]) -> tuple[tuple[int, float], ..
 
 def _described(sweep: Sweep) -> str:
     kind = " ".join(filter(None, (sweep.dtype, sweep.reduce_op)))
-    return f"{sweep.source} ({kind})" if kind else sweep.source
+    details = ", ".join(filter(None, (f"line {sweep.line}" if sweep.line else "", kind)))
+    return f"{sweep.source} ({details})" if details else sweep.source

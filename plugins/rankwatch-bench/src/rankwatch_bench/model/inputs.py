@@ -41,9 +41,9 @@ def read(arguments: Sequence[str], options: Options) -> list[Sweep]:
         raise BadInput(f"there is nothing to fit in {names('file', list(arguments))}")
     _check_flag(f"--collective {options.collective}", options.collective, unlabelled, "collective")
     _check_flag(f"--ranks {options.ranks}", options.ranks, sweeps, "ranks")
-    # Fewer ranks than fill a host say nothing against the flag.
-    filling = [sweep for sweep in sweeps if sweep.ranks >= (options.ranks_per_host or 0)]
-    _check_flag(f"--ranks-per-host {options.ranks_per_host}", options.ranks_per_host, filling, "ranks_per_host")
+    # Fewer ranks than fill a host agree with the flag too.
+    if not any(sweep.ranks == sweep.ranks_per_host and sweep.ranks < (options.ranks_per_host or 0) for sweep in sweeps):
+        _check_flag(f"--ranks-per-host {options.ranks_per_host}", options.ranks_per_host, sweeps, "ranks_per_host")
     return sweeps
 
 

@@ -99,8 +99,11 @@ def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep
         elif table.ended or row is not table.rows[-1]:
             options.warn(f"{name}, line {row.line}: the row cannot be read, and is left out")
     _check_units(where, table, options.warn)
-    setup = table.backend, table.devices[0].name if table.devices else ""
-    return [Sweep(name, collective, ranks, per_host, tuple(rows), *kind, *setup) for kind, rows in points.items()]
+    hardware = table.devices[0].name if table.devices else ""
+    return [
+        Sweep(name, collective, ranks, per_host, tuple(rows), *kind, table.backend, hardware, table.line)
+        for kind, rows in points.items()
+    ]
 
 
 def _check_units(where: str, table: Table, warn: Callable[[str], None]) -> None:

@@ -25,7 +25,7 @@ def _row(curve: Curve) -> tuple[str, ...]:
         str(curve.ranks),
         str(curve.ranks_per_host or "unknown"),
         " to ".join(ends),
-        units.duration(min(seconds for _, seconds in curve.points)),
+        units.duration(curve.least_seconds),
         f"{peak / 1e9:.4g} GB/s" if peak else "-",
         printable(names("", curve.sources, most=2).partition(" ")[2]),
     )

@@ -29,6 +29,8 @@ class Sweep:
     reduce_op: str = ""
     backend: str = ""
     hardware: str = ""
+    line: int = 0
+    """Where its table starts in a log."""
 
 
 @dataclass(frozen=True)

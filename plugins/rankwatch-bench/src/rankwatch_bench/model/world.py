@@ -79,16 +79,14 @@ def _why_unknown(
     where: str, collective: str, factor: float, fitting: range, listed: int, is_named: bool, given: int | None
 ) -> str:
     seen = f"{where}: its bus bandwidth is {factor:.3g} times its algorithm bandwidth"
-    if not fitting or (listed and not is_named):
-        on = f"its {listed} ranks" if listed else "any number of ranks"
-        advice = "Was it edited?" if is_named else "Check --collective"
-        shortened = ", or pass --ranks if its device list is not whole" if fitting else ""
-        return f"{seen}, which {collective} does not give on {on}. {advice}{shortened}"
+    if not fitting:
+        return f"{seen}, which {collective} never gives. {'Was it edited?' if is_named else 'Check --collective'}"
     last = " or more" if fitting[-1] == MOST_RANKS else f" to {fitting[-1]}" if len(fitting) > 1 else ""
+    means = f"{seen}, which for {collective} means {fitting[0]}{last} ranks"
     if given:
-        return f"{seen}, which means {fitting[0]}{last} ranks, not the {given} of --ranks"
+        return f"{means}, not the {given} of --ranks"
     if listed:
-        return f"{seen}, which means {fitting[0]}{last} ranks, but it lists {listed}. Pass --ranks"
+        return f"{means}, but it shows {listed}. {'Pass' if is_named else 'Check --collective, or pass'} --ranks"
     return f"{where} has no whole list of devices, and its bandwidths fit {fitting[0]}{last} ranks. Pass --ranks"
 
 
