@@ -1,4 +1,4 @@
-"""Errors of the bandwidth model beside two baselines, on logs of nccl-tests: python model.py FOLDER
+"""Errors of the bandwidth model beside two baselines, on logs of nccl-tests: python benchmarks/model.py FOLDER
 
 Every log under FOLDER is read. One that names no collective takes it from its file's name. Sweeps on the same kind
 of GPU count as one cluster when a set of ranks is held out.

@@ -99,7 +99,7 @@ class MeasuredBandwidth(GeneralizedCommsBandwidth):  # type: ignore[misc, unused
         except NotMeasured as error:
             return None, (str(error),)
         if answer.guessed:
-            return None, answer.extrapolated
+            return None, ("the model only has a guess", *answer.extrapolated)
         return size / max(answer.seconds, _LEAST_SECONDS) / 1000, answer.extrapolated
 
     def _typical(self, *, across_hosts: bool) -> float | None:
