@@ -250,6 +250,7 @@ REFUSED = {
     "not text": ("\x1f\x8b\x08\0", [], "not UTF-8 text"),
     "NCCL's warning": (CUT + "a:1:2 [0] net.cc:9 NCCL WARN Cable is out\n", [], "cut off.*NCCL warned: Cable is out"),
     "ranks that ran alone": (ALONE, [], "each ran alone.*MPI=1"),
+    "list shorter than -g": (log("broadcast", 3).replace("nGpus 1", "nGpus 8"), [], "no whole list of devices"),
     "list that trails off": (TRAILING_OFF, [], "no whole list of devices.*Pass --ranks"),
     "one endless line": ("1 " * 200_000, [], "holds neither"),
 }

@@ -19,7 +19,7 @@ _COMMUNICATOR = re.compile(r"\brank \d+ n[rR]anks ([1-9]\d{0,6})(?: nNodes \d+ l
 _BANNER = re.compile(r"Collective test starting: ?(\S+)")
 _COMMAND = re.compile(r"(?<![\w.-])([a-z_]+)_perf\w* (?:-|\\$)")
 _BACKEND = re.compile(r"\bbackend: (\S+) transport: (\S+) clock:")
-_SETTINGS = re.compile(r"nThread \d+ nGpus .*maxBytes (\d{1,20}) step: ?(\d{1,20})\((factor|bytes)")
+_SETTINGS = re.compile(r"nThread \d+ nGpus (\d{1,4}) .*maxBytes (\d{1,20}) step: ?(\d{1,20})\((factor|bytes)")
 _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,20})")
 _DEVICE = re.compile(r"Rank (\d{1,7}) (?:Group (-?\d+) )?(?:Pid \S+ )?on (\S+) device\b(?: (\d+) \[[^]]*\])?(.*)")
 _ELLIPSIS = re.compile(r"(?:^|[ #:>[(<])(?:\.\.\.|…|⋮|snip\b)\W{0,9}$")
@@ -49,6 +49,7 @@ class Table:
     commands: set[str] = field(default_factory=set)
     """The programs that command lines above it name."""
     backend: str = ""
+    gpus_of_a_thread: int = 1
     largest: int | None = None
     step: tuple[int, int] = (1, 0)
     """The next size is this one times the first, plus the second."""
@@ -121,8 +122,8 @@ class _Reader:
             self._start(number, anew=table.line).program = match[1]
         elif match := _SETTINGS.search(line):
             table = self._start(number, anew=table.largest is not None or table.devices or has_body)
-            table.largest = int(match[1])
-            table.step = (int(match[2]), 0) if match[3] == "factor" else (1, int(match[2]))
+            table.gpus_of_a_thread, table.largest = int(match[1]) or 1, int(match[2])
+            table.step = (int(match[3]), 0) if match[4] == "factor" else (1, int(match[3]))
         elif match := _BACKEND.search(line):
             self._start(number, anew=has_body).backend = f"{match[1]}/{match[2]}"
         elif match := _DEVICE.search(line):

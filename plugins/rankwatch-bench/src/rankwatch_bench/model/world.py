@@ -31,7 +31,7 @@ def find(where: str, table: Table, collective: str, *, is_named: bool, options: 
     low, high = _factor(table, collective)
     factor = partial(bus_factor, collective)
     fitting = _ANY[bisect_left(_ANY, low, key=factor) : bisect_right(_ANY, high, key=factor)]
-    if table.has_more_devices and fitting == _ANY:
+    if (table.has_more_devices or listed % table.gpus_of_a_thread) and fitting == _ANY:
         listed = 0
     signs = list(filter(None, (_the_one(table.nccl_ranks), _parts(table, collective), listed)))
     stated = next((count for count in signs if count in fitting), signs[0] if signs else 0)
