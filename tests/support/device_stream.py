@@ -2,6 +2,7 @@
 
 import _thread
 import queue
+import time
 
 
 class Stream:
@@ -19,3 +20,21 @@ class Stream:
 
     def wait_event(self, event):
         self.enqueue(event.reached.wait)
+
+
+class Timed:
+    """The part of an event that keeps the time at which its stream reached it."""
+
+    def __init__(self, enable_timing=False):
+        self._keeps_time = enable_timing
+
+    def reach(self):
+        self._at = time.perf_counter()
+        self.reached.set()
+
+    def synchronize(self):
+        self.reached.wait()
+
+    def elapsed_time(self, later):
+        assert self._keeps_time and later._keeps_time and self.reached.is_set() and later.reached.is_set()
+        return (later._at - self._at) * 1000

@@ -22,7 +22,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from device_stream import Stream
+from device_stream import Stream, Timed
 
 NAME = "slownccl"
 _CPU = torch.device("cpu")
@@ -38,10 +38,10 @@ _estimates = []
 _aborted = set()
 
 
-class Event:
+class Event(Timed):
     def record(self, stream):
         self.reached = threading.Event()
-        stream.enqueue(self.reached.set)
+        stream.enqueue(self.reach)
 
     def query(self):
         if device_has_faulted:

@@ -21,6 +21,19 @@ _PASSES = {
 COLLECTIVES = tuple(_PASSES)
 """`sendrecv` is a ring in which each rank sends and receives at once, and `send` is one message one way."""
 
+WIDTHS = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "float32"), 4),
+    **dict.fromkeys(("int64", "float64", "complex64"), 8),
+    "complex128": 16,
+}
+"""The bytes of an element."""
+IN_PLACE = ("all_reduce", "reduce", "broadcast")
+REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+ROOTED = ("reduce", "broadcast", "gather", "scatter")
+IN_PARTS = ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
+
 _SPELLINGS = {name.replace("_", ""): name for name in COLLECTIVES} | {"recv": "send", "bcast": "broadcast"}
 
 

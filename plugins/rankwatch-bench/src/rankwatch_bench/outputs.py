@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 
 import click
@@ -21,19 +22,29 @@ def check(flag: str, path: Path | None) -> None:
         raise BadInput(f"{flag} {path}: the folder {path.parent} does not exist, or cannot be written to")
 
 
-def write(path: Path, text: str) -> None:
-    """A file is replaced whole, or not at all."""
+def write(path: Path, content: bytes, noun: str = "results") -> None:
+    """A file is replaced whole, or not at all. click's own way renames its draft even after an error."""
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".rankwatch-draft-{os.getpid()}"
     try:
-        with click.open_file(
-            path, "w", encoding="utf-8", errors="backslashreplace", atomic=not _is_stream(path)
-        ) as file:
-            file.write(text)
+        if _is_stream(path):  # such as /dev/stdout, which a rename would destroy
+            with click.open_file(path, "wb") as stream:
+                stream.write(content)
+                stream.flush()
+            return
+        try:
+            draft.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as error:
-        raise BadInput(f"{path} cannot be written: {error.strerror}") from error
+        raise BadInput(f"the {noun} {path} cannot be written: {error.strerror}") from error
 
 
 def write_json(path: Path, value: object) -> None:
-    write(path, msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+    write(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def _is_stream(path: Path) -> bool:

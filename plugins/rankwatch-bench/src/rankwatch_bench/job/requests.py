@@ -8,18 +8,6 @@ from functools import partial
 from rankwatch import Group, Recv, Send, Task
 from rankwatch.backend import Request
 
-WIDTHS = {
-    **dict.fromkeys(("bool", "uint8", "int8"), 1),
-    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
-    **dict.fromkeys(("int32", "float32"), 4),
-    **dict.fromkeys(("int64", "float64", "complex64"), 8),
-    "complex128": 16,
-}
-"""The bytes of an element."""
-IN_PLACE = ("all_reduce", "reduce", "broadcast")
-REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-ROOTED = ("reduce", "broadcast", "gather", "scatter")
-
 
 def lengths(request: Request, rank: int, size: int) -> tuple[int | None, int | None]:
     """The elements of a member's input and output; None for one that it lacks. A call in place has only an output."""

@@ -97,13 +97,13 @@ def save(results: Results, settings: Settings) -> None:
     if settings.json:
         outputs.write_json(settings.json, results)
     if settings.csv:
-        text, shared = io.StringIO(), ("backend", "transport", "device")
+        text, shared = io.StringIO(), ("backend", "transport", "device", "complete")
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow([*Row.__struct_fields__, *shared])
         writer.writerows(
             [*structs.astuple(row), *(getattr(results, name) for name in shared)] for row in results.results
         )
-        outputs.write(settings.csv, text.getvalue())
+        outputs.write(settings.csv, text.getvalue().encode())
 
 
 def draw(results: Results, settings: Settings) -> None:

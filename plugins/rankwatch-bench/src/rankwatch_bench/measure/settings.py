@@ -10,13 +10,11 @@ from pathlib import Path
 from rankwatch.backend import DTYPES, REDUCE_OPS, Support
 from rankwatch.text import numbers
 from rankwatch_bench import outputs, units
-from rankwatch_bench.collectives import COLLECTIVES
+from rankwatch_bench.collectives import COLLECTIVES, IN_PARTS, REDUCING, ROOTED, WIDTHS
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.requests import REDUCING, ROOTED, WIDTHS
 
 MOST_SIZES = 10_000
 ALL = "all"
-_IN_PARTS = ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
 _NEEDS = {"sendrecv": ("batch", "send", "recv"), "send": ("send", "recv")}
 
 Layout = tuple[tuple[int, ...], ...]
@@ -65,7 +63,7 @@ class Sweep:
         return len(self.layout[0])
 
     def bytes(self, count: int) -> int:
-        return count * WIDTHS.get(self.dtype, 0) * (self.ranks if self.collective in _IN_PARTS else 1)
+        return count * WIDTHS.get(self.dtype, 0) * (self.ranks if self.collective in IN_PARTS else 1)
 
 
 def sizes(first: int, last: int, factor: float | None, step: int | None) -> list[int]:
@@ -115,7 +113,7 @@ def sweeps(settings: Settings, world: int, support: Support) -> tuple[list[Sweep
         if lack:
             lacking.append(lack)
             continue
-        unit = WIDTHS.get(dtype, 0) * (ranks if collective in _IN_PARTS else 1)
+        unit = WIDTHS.get(dtype, 0) * (ranks if collective in IN_PARTS else 1)
         counts = tuple(dict.fromkeys(max(1, size // unit) if unit else 0 for size in settings.sizes))
         found.append(Sweep(collective, layout, dtype, reduce_op, settings.root if collective in ROOTED else -1, counts))
     if not found:

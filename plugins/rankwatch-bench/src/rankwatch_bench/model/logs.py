@@ -8,8 +8,8 @@ from itertools import compress
 
 from rankwatch.text import shorten
 from rankwatch_bench import collectives, units
+from rankwatch_bench.collectives import REDUCING
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.requests import REDUCING
 from rankwatch_bench.model import world
 from rankwatch_bench.model.sweep import Options, Sweep
 from rankwatch_bench.model.tables import Table, tables

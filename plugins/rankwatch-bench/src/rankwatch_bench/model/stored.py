@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-import click
 import msgspec
 
+from rankwatch_bench import outputs
 from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import files
@@ -33,27 +31,11 @@ class _File:
 
 
 def write(model: Fitted, path: Path) -> None:
-    """All or nothing: a model that is there stays whole if this fails."""
     curves = b",\n".join(b"  " + msgspec.json.format(msgspec.json.encode(curve), indent=0) for curve in model.curves)
     content = b'{"format": %d, "curves": [\n%s\n]}\n' % (FORMAT, curves)
     if len(content) > MOST_BYTES:
         raise BadInput(f"{path} would be larger than a model may be, {MOST_BYTES >> 20} MiB. Fit fewer sizes")
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".rankwatch-model-{os.getpid()}"
-    try:
-        if str(path) == "-" or (path.exists() and not path.is_file()):
-            with click.open_file(path, "wb") as stream:  # such as /dev/stdout, which a rename would destroy
-                stream.write(content)
-            return
-        try:
-            draft.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise BadInput(f"the model {path} cannot be written: {error.strerror}") from error
+    outputs.write(path, content, "model")
 
 
 def read(path: Path) -> Fitted:

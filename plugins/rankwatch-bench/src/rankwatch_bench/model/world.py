@@ -9,15 +9,13 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
 
-from rankwatch_bench.collectives import bus_factor
+from rankwatch_bench.collectives import IN_PARTS, WIDTHS, bus_factor
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.requests import WIDTHS
 from rankwatch_bench.model.curve import MOST_RANKS
 from rankwatch_bench.model.sweep import Options, spelled
 from rankwatch_bench.model.tables import Device, Table
 
 _ANY = range(1, MOST_RANKS + 1)
-_IN_PARTS = ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
 
 
 def find(where: str, table: Table, collective: str, *, is_named: bool, options: Options) -> tuple[int, int | None]:
@@ -58,7 +56,7 @@ def _the_one(counts: set[int]) -> int | None:
 
 def _parts(table: Table, collective: str) -> int | None:
     """Where the buffer has a part for each rank, `count` is that of one part."""
-    if collective not in _IN_PARTS:
+    if collective not in IN_PARTS:
         return None
     shares = {row.size / part for row in table.rows if (part := row.count * WIDTHS.get(spelled(row.dtype), 0))}
     return _the_one({int(share) for share in shares}) if all(share > 1 and not share % 1 for share in shares) else None

@@ -13,8 +13,8 @@ from rankwatch.backend import OPS, REDUCE_OPS
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import Channel
 from rankwatch.text import ranks
+from rankwatch_bench.collectives import REDUCING, WIDTHS
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.requests import REDUCING, WIDTHS
 from rankwatch_bench.replay.trace import MESSAGES, Call, Faulty, Trace, TracedGroup, shared
 
 _RENAMED = {"monitored_barrier": "barrier"}

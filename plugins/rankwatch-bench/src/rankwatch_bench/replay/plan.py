@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwatch.backend import Support
+from rankwatch_bench.collectives import REDUCING, WIDTHS
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.requests import REDUCING, WIDTHS
 from rankwatch_bench.replay import groups, journals, verdicts
 from rankwatch_bench.replay.et import files, reader
 from rankwatch_bench.replay.rehearsal import Rehearsal
@@ -44,7 +44,7 @@ def check(traces: Sequence[Trace], source: Source) -> None:
     rehearsal.run()
     if (verdict := verdicts.judge(rehearsal)).is_fault:
         inferred = [doubt] if doubt else [note for note in notes(traces) if " group" in note]
-        raise Faulty(replace(verdict, notes=(*verdict.notes, *inferred)))
+        raise Faulty(replace(verdict, proven=verdict.proven and not doubt, notes=(*verdict.notes, *inferred)))
     for trace in traces:
         trace.note("the reduce op is lost, and sum is assumed", _lacks_reduce_op)
         trace.rewrite(lambda call: call.but(reduce_op="sum") if _lacks_reduce_op(call) else call)

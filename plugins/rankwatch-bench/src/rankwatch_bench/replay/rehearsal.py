@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch import ANY
-from rankwatch_bench.job.requests import REDUCING
+from rankwatch_bench.replay import pairing
 from rankwatch_bench.replay.trace import MESSAGES, Call, Trace, TracedGroup
 
 
@@ -56,19 +56,23 @@ class Rehearsal:
         self._due: list[dict[int, list[Place]]] = [defaultdict(list) for _ in traces]
         """The places that each rank waits for, by the call before which it does."""
         self._ready = dict.fromkeys(reversed(range(len(traces))))
+        self._ahead: dict[int, None] = {}
+        """Ranks that have put off a wait go last, and by one call, so that it is put off no further than need be."""
+        self._owed = [0] * len(traces)
         self._is_at_odds = False
         self._lane = functools.cache(_lane)
 
     def run(self) -> None:
         """Afterwards `open` is empty, unless the traces have a fault."""
         while True:
-            while self._ready:
-                self._advance(self._ready.popitem()[0])
+            while self._ready or self._ahead:
+                self._advance((self._ready or self._ahead).popitem()[0])
             rank = None if self._is_at_odds else self._one_to_let_go()
             if rank is None:
                 return
             self._due[rank][self.made[rank]].pop()
             self.blocked.pop(rank).put_off.append(rank)
+            self._owed[rank] += 1
             self._ready[rank] = None
 
     def call(self, rank: int, place: Place) -> Call:
@@ -77,14 +81,16 @@ class Rehearsal:
     def _advance(self, rank: int) -> None:
         calls, due = self.traces[rank].calls, self._due[rank]
         self.blocked.pop(rank, None)
-        while (index := self.made[rank]) < len(calls):
-            awaited = due.get(index, [])
+        while True:
+            awaited = due.get(index := self.made[rank], [])
             while awaited:
                 if not awaited[-1].is_over:
                     self.blocked[rank] = awaited[-1]
                     return
                 awaited.pop()
             due.pop(index, None)
+            if index == len(calls):
+                return
             call, lane = calls[index], self._lane(rank, calls[index])
             seq = self.counts[rank][lane] = self.counts[rank][lane] + 1
             place = self.open.get((lane, seq)) or self.open.setdefault((lane, seq), Place(lane, seq))
@@ -94,10 +100,13 @@ class Rehearsal:
             due[index + 1 + call.wait].append(place)
             if len(place.arrivals) == len(lane.ranks):
                 self._end(place)
+            if self._owed[rank] and self._ready:
+                self._ahead[rank] = None
+                return
 
     def _end(self, place: Place) -> None:
         calls = tuple(self.call(rank, place) for rank in place.lane.ranks)
-        agreed = _agreed(calls, self._takes_any_message)
+        agreed = pairing.agreed(calls, self._takes_any_message)
         if agreed is None:
             place.is_at_odds = self._is_at_odds = True
             return
@@ -106,6 +115,7 @@ class Rehearsal:
         for rank, call in zip(place.lane.ranks, agreed, strict=True):
             index, trace = place.arrivals[rank][0], self.traces[rank]
             if rank in place.put_off:
+                self._owed[rank] -= 1
                 call = call.but(wait=self.made[rank] - index - 1)
                 trace.notes["the trace does not show the wait, which comes as early as the other ranks allow"] += 1
             trace.calls[index] = call
@@ -139,29 +149,3 @@ def _may_go_on(rank: int, call: Call) -> bool:
     is_root = call.root != ANY and call.members[call.root] == rank
     gives = {"send": True, "broadcast": is_root, "scatter": is_root, "reduce": not is_root, "gather": not is_root}
     return not call.firm or gives.get(call.op, False) or (call.op != "barrier" and not call.count)
-
-
-@functools.lru_cache(maxsize=4096)
-def _agreed(calls: tuple[Call, ...], takes_any_message: bool) -> tuple[Call, ...] | None:
-    """The members' calls as they will run; None if they do not pair."""
-    first = calls[0]
-    if first.op in MESSAGES:
-        send, recv = calls
-        fits = takes_any_message or not send.count or (send.dtype == recv.dtype and send.count <= recv.count)
-        return (send, recv.but(dtype=send.dtype, count=send.count)) if fits else None
-    dtypes = {call.dtype for call in calls if call.count or any(call.recv_splits)} or {first.dtype}
-    reduce_ops = {call.reduce_op for call in calls} - {""}
-    if len(dtypes) > 1 or len(reduce_ops) > 1 or len({(call.op, call.root) for call in calls}) > 1:
-        return None
-    if any(call.send_splits for call in calls):
-        even = [(call.count // len(calls),) * len(calls) for call in calls]
-        given = zip(*(call.send_splits or parts for call, parts in zip(calls, even, strict=True)), strict=True)
-        if any(parts != (call.recv_splits or own) for call, own, parts in zip(calls, even, given, strict=True)):
-            return None
-        calls = tuple(
-            c if c.send_splits else c.but(send_splits=p, recv_splits=p) for c, p in zip(calls, even, strict=True)
-        )
-    elif len({call.count for call in calls}) > 1:
-        return None
-    known = {"dtype": dtypes.pop(), "reduce_op": reduce_ops.pop() if reduce_ops and first.op in REDUCING else ""}
-    return tuple(call.but(**known) for call in calls)

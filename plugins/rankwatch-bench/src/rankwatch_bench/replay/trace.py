@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, structs
 
 from rankwatch import ANY, Verdict
-from rankwatch_bench.job.requests import WIDTHS
+from rankwatch_bench.collectives import WIDTHS
 
 MESSAGES = ("send", "recv")
 WORLD = "default"

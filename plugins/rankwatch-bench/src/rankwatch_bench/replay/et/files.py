@@ -13,7 +13,7 @@ _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,7})\D*$", re.ASCII)
 
 
 def by_rank(path: Path) -> dict[int, Path]:
-    """A name with `rank` in it counts first. Files without a number, such as a replay's own results, are left alone."""
+    """The number after `rank`, or else the last one. Files with none, such as a replay's results, are left alone."""
     try:
         files = [path] if path.is_file() else [file for file in sorted(path.iterdir()) if _may_be_trace(file)]
     except OSError as error:
@@ -27,8 +27,8 @@ def by_rank(path: Path) -> dict[int, Path]:
                 raise BadInput(
                     f"{first} and {file.name} are both traces of rank {int(match[1])}; keep one in the folder"
                 )
-    if path.is_file() and pattern is not _RANK:
-        return {0: path}
+    if len(files) == 1 and pattern is not _RANK:
+        return {0: files[0]}
     if not found:
         raise BadInput(f"--trace-path {path} holds no execution trace: no file is named like rank-0.json or .json.gz")
     return dict(sorted(found.items()))

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from rankwatch import ANY
 from rankwatch.backend import REDUCE_OPS
-from rankwatch_bench.job.requests import ROOTED, WIDTHS
+from rankwatch_bench.collectives import ROOTED, WIDTHS
 from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, TracedGroup, shared
 
 MOST_RANKS = 1 << 20

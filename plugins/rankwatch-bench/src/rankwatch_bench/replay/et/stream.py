@@ -18,6 +18,7 @@ from rankwatch_bench.errors import BadInput
 LARGEST_NODE = 16 << 20
 DEEPEST = 1000
 
+_CHROME = "The profiler's Chrome trace is another format"
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -45,7 +46,7 @@ def nodes(path: Path, advance: Callable[[int], object]) -> Iterator[Any]:
     except (OSError, zlib.error) as error:
         raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
     if not count:
-        raise BadInput(f'{path} is no execution trace: it has no "nodes". A profiler\'s Chrome trace is another format')
+        raise BadInput(f'{path} is no execution trace: it has no "nodes". {_CHROME}')
 
 
 class _Guarded:
@@ -65,5 +66,6 @@ class _Guarded:
         if depths.max() > DEEPEST:
             raise BadInput(f"{self._path} is no execution trace: it nests more than {DEEPEST:,} levels deep")
         if self.size > LARGEST_NODE:
-            raise BadInput(f"{self._path} is no execution trace: {units.size(LARGEST_NODE)} of it hold no whole node")
+            limit = units.size(LARGEST_NODE)
+            raise BadInput(f"{self._path} is no execution trace: {limit} of it hold no whole node. {_CHROME}")
         return chunk

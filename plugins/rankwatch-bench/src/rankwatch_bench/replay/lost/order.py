@@ -6,6 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 
+from rankwatch_bench.replay import pairing
 from rankwatch_bench.replay.lost.options import Meeting, Options, Signature, signature
 from rankwatch_bench.replay.trace import MESSAGES, Call, Trace
 
@@ -30,7 +31,7 @@ def choose(traces: Sequence[Trace], options: Options) -> list[list[Meeting]]:
 
 
 def _messages(traces: Sequence[Trace], options: Options) -> list[list[Meeting]]:
-    """Any order will run, as no message of such a trace has a certain wait. Peers take turns, as they most often did."""
+    """Any order will run, as no message of such a trace has a certain wait. Peers take turns, as most do."""
     chosen: list[list[Meeting]] = [[()] * len(trace.calls) for trace in traces]
     heard = {
         m for trace in traces for call in set(trace.calls) if call.op == "recv" for m in options.of(trace.rank, call)
@@ -116,10 +117,12 @@ class _Walk:
     def _ready(self, waiting: dict[int, list[Meeting]]) -> list[Meeting]:
         """The meetings that all their members may be at, the largest first; or one that is sure to be."""
         votes = Counter((m, signature(self._head(rank))) for rank, meetings in waiting.items() for m in meetings)
-        ready = sorted(
-            (meeting for (meeting, _), count in votes.items() if count == len(meeting)), key=len, reverse=True
-        )
+        full = (meeting for (meeting, _), count in votes.items() if count == len(meeting))
+        ready = sorted(filter(self._pairs, full), key=len, reverse=True)
         return [meeting for meeting in ready if all(len(waiting[rank]) == 1 for rank, _ in meeting)][:1] or ready
+
+    def _pairs(self, meeting: Meeting) -> bool:
+        return pairing.agreed(tuple(self._head(rank) for rank, _ in meeting)) is not None
 
     def _fullest(self, waiting: dict[int, list[Meeting]]) -> Meeting:
         votes = Counter(meeting for meetings in waiting.values() for meeting in meetings)

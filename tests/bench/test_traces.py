@@ -1,0 +1,263 @@
+"""Reading execution traces, and checking them against each other."""
+
+import gzip
+import json
+import shutil
+import sys
+
+import pytest
+from commands import TRACES, needs_traces
+from traces import SCHEMAS, Made, write
+
+from rankwatch_bench.model import Prediction
+from rankwatch_bench.replay import plan
+
+SUM, BARRIER = Made("all_reduce"), Made("barrier")
+EACH_TRANSPORT = pytest.mark.parametrize("nccl", [False, True], ids=["gloo", "nccl"])
+
+
+def checked(folder, **options):
+    source = plan.Source("et", folder, **options)
+    plan.check(traces := plan.read(source), source)
+    return traces
+
+
+@needs_traces
+@pytest.mark.parametrize(
+    ("name", "calls", "groups"),
+    [
+        ("nccl_dlrm_1.0.1", {"all_to_all": 5, "all_reduce": 3}, [list(range(8))]),
+        ("nccl_resnet_1.0.3", {"broadcast": 6, "all_reduce": 15}, [[0]]),
+        ("nccl_resnet_1.1.0", {"broadcast": 6, "all_reduce": 15}, [[0, 1]]),
+        ("gloo_ddp_2rank", {"all_reduce": 3, "broadcast": 2, "all_gather": 1, "send": 1, "barrier": 1}, [[0, 1], [1]]),
+        (
+            "gloo_allops_3rank",
+            dict.fromkeys(("all_gather", "reduce_scatter", "all_to_all", "send", "recv"), 2)
+            | dict.fromkeys(("broadcast", "reduce", "gather", "scatter", "barrier"), 1)
+            | {"all_reduce": 3},
+            [[0, 1, 2], [1, 2], [2]],
+        ),
+    ],
+)
+def test_public_traces_load(dry_run, name, calls, groups):
+    run = dry_run(TRACES / name)
+    assert (run.status, run.json["replayed"]) == (0, calls)
+    assert sorted(group["ranks"] for group in run.json["groups"]) == groups
+    assert "the reduce op is lost, and sum is assumed" in run.out
+
+
+@pytest.mark.parametrize(("schema", "nccl"), [*((schema, True) for schema in SCHEMAS[1:]), ("1.1.1", False)])
+def test_groups_roots_peers_and_splits_survive_each_schema(tmp_path, schema, nccl):
+    pair = (1, 2)
+    shared = [Made("all_gather", 3, dtype="int64"), Made("scatter", 5, other=2), BARRIER]
+    programs = [
+        [*shared, Made("all_to_all", 2, splits=((1, 2, 3), (1, 1, 1)))],
+        [
+            *shared,
+            Made("all_to_all", 2, splits=((1, 2, 3), (2, 2, 2))),
+            Made("reduce", 7, pair, 2),
+            Made("send", 9, pair, 2),
+        ],
+        [
+            *shared,
+            Made("all_to_all", 2, splits=((1, 2, 3), (3, 3, 3))),
+            Made("reduce", 7, pair, 2),
+            Made("recv", 9, pair, 1),
+        ],
+    ]
+    gather, scatter, barrier, exchange, reduce, send = checked(
+        write(tmp_path, programs, groups=[pair], schema=schema, nccl=nccl)
+    )[1].calls
+    assert (gather.dtype, gather.count, scatter.count, scatter.root, barrier.op) == ("int64", 9, 5, 2, "barrier")
+    assert (exchange.send_splits, exchange.recv_splits) == ((2, 4, 6), (4, 4, 4))
+    assert (reduce.members, reduce.root, send.members[send.peer]) == (pair, 1, 2)
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_waits_stay_where_the_job_had_them(tmp_path, schema):
+    program = [Made("all_reduce", wait=2), Made("broadcast"), Made("all_reduce", 3, wait=1), BARRIER]
+    write(tmp_path, [program] * 2, schema=schema, nccl=True)
+    assert [call.wait for call in checked(tmp_path)[0].calls] == [2, 0, 1, 0]
+    assert [call.wait for call in checked(tmp_path, blocking=True)[0].calls] == [0, 0, 0, 0]
+
+
+def test_functional_collective_counts_once_and_gives_its_group_and_reduce_op_to_its_peers(tmp_path):
+    late = (0, 2)
+    program = [Made("all_reduce", group=late, functional="min")]
+    write(
+        tmp_path, [[*program, SUM], [Made("all_reduce", functional="max")], [*program, SUM]], groups=[late], listed=[]
+    )
+    traces = checked(tmp_path)
+    assert [(call.members, call.reduce_op) for call in traces[0].calls] == [(late, "min"), ((0, 1, 2), "max")]
+    assert not any("reduce op" in note for note in traces[0].notes)
+
+
+def test_group_that_fits_two_ways_is_refused_until_one_is_named(tmp_path, dry_run):
+    folder = write(tmp_path / "t", [[SUM]] * 4, groups=[(0, 1), (2, 3)])
+    run = dry_run(folder)
+    assert run.status == 2 and "rank-0.json: node 20 (all_reduce) has lost its group" in run.err
+    assert "ranks 0-3; ranks 0, 1" in run.err
+    for flag, groups in (("default", [[0, 1, 2, 3]]), ("0,1", [[0, 1], [2, 3]])):
+        run = dry_run(folder, "--assume-group", flag)
+        assert [group["ranks"] for group in run.json["groups"]] == groups and "as --assume-group says" in run.out
+
+
+def test_group_made_after_the_start_gets_a_verdict_until_it_is_declared(tmp_path, dry_run):
+    late = [Made("all_reduce", group=(0, 2)), BARRIER]
+    folder = write(tmp_path / "t", [late, [BARRIER], late], groups=[(0, 2)], listed=[])
+    run = dry_run(folder)
+    assert run.status == 3 and "declare it with --group RANKS" in run.out
+    assert dry_run(folder, "--group", "0,2").status == 0
+
+
+def test_receives_from_any_rank_find_their_senders_by_size_and_order(tmp_path):
+    server = [Made("recv", count, other=None) for count in (5, 3, 3, 5)]
+    write(tmp_path, [server, [Made("send", 3), Made("send", 5)], [Made("send", 5), Made("send", 3)]])
+    assert [call.peer for call in checked(tmp_path)[0].calls] == [2, 1, 2, 1]
+
+
+@EACH_TRANSPORT
+@pytest.mark.parametrize(
+    ("odd", "cause", "words"),
+    [
+        ([Made("all_reduce", 9), BARRIER], "mismatch", "rank 1 passed another size to all_reduce"),
+        ([Made("all_reduce", dtype="int64"), BARRIER], "mismatch", "another dtype"),
+        ([BARRIER], "skipped", "rank-1.json, node 20"),
+        ([SUM, SUM, BARRIER], "skipped", "all_reduce float32[8]"),
+        ([SUM], "skipped", "rank-1.json, at its end"),
+        ([], "skipped", "rank 1 left group default without all_reduce"),
+        ([SUM, BARRIER, SUM], "skipped", "rank 1 called all_reduce after"),
+    ],
+)
+def test_odd_rank_gets_a_verdict(tmp_path, dry_run, nccl, odd, cause, words):
+    run = dry_run(write(tmp_path / "t", [[SUM, BARRIER], odd, [SUM, BARRIER]], nccl=nccl))
+    verdict = run.json["verdict"]
+    assert (run.status, verdict["cause"], verdict["culprits"], run.json["replayed"]) == (3, cause, [1], {})
+    assert words in run.out
+
+
+@EACH_TRANSPORT
+@pytest.mark.parametrize(
+    ("programs", "cause"),
+    [
+        ([[Made("broadcast", other=0)], [Made("broadcast", other=1)]], "mismatch"),
+        ([[Made("all_to_all", splits=((1, 2), (1, 1)))], [Made("all_to_all", splits=((1, 1), (1, 1)))]], "mismatch"),
+        ([[Made("send", 9, other=1)], [Made("recv", 8)]], "mismatch"),
+        ([[Made("all_reduce", functional="max")], [Made("all_reduce", functional="min")]], "mismatch"),
+        ([[Made("send", other=1), BARRIER], [BARRIER]], "skipped"),
+        ([[Made("recv", other=1)], []], "skipped"),
+        (
+            [
+                [Made("all_reduce", 2 + a + b, (a, b)) for a, b in pairs]
+                for pairs in ([(0, 1), (0, 2)], [(1, 2), (0, 1)], [(0, 2), (1, 2)])
+            ],
+            "deadlock",
+        ),
+    ],
+)
+def test_calls_that_cannot_pair_get_a_verdict(tmp_path, dry_run, nccl, programs, cause):
+    groups = [(0, 1), (0, 2), (1, 2)] * (len(programs) == 3)
+    run = dry_run(write(tmp_path / "t", programs, groups=groups, nccl=nccl))
+    assert (run.status, run.json["verdict"]["cause"]) == (3, cause)
+
+
+def test_wait_that_the_trace_does_not_show_is_put_off_only_as_far_as_needed(tmp_path):
+    ring = [[Made("recv", other=(rank - 1) % 3), Made("send", other=(rank + 1) % 3), SUM] for rank in range(3)]
+    assert sorted(call.wait for trace in checked(write(tmp_path, ring)) for call in trace.calls) == [0] * 8 + [1]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: b"\xef\xbb\xbf" + text.encode(),
+        lambda text: json.dumps(json.loads(text), indent=1).replace("\n", "\r\n").encode(),
+        lambda text: f"\n {text}\n\n".encode(),
+    ],
+)
+@pytest.mark.parametrize("name", ["rank{}.JSON", "run7_rank-{}_step20.json.gz", "job 12 et_{}.json"])
+def test_file_as_people_save_and_name_it_reads_the_same(tmp_path, dry_run, save, name):
+    folder = write(tmp_path / "t", [[Made("send", other=1)], [Made("recv")]])
+    clean = dry_run(folder).json
+    for rank in range(2):
+        data = save((old := folder / f"rank-{rank}.json").read_text())
+        old.rename(folder / f"._{old.name}")
+        (folder / name.format(rank)).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+    (folder / "results.json").write_text("{}")
+    assert dry_run(folder).json == clean
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text[:-40], "rank-1.json is cut off"),
+        (lambda text: "", "rank-1.json is cut off"),
+        (lambda text: text.replace(":", "=", 1), "rank-1.json is not valid JSON"),
+        (lambda text: '{"traceEvents": []}', 'rank-1.json is no execution trace: it has no "nodes"'),
+        (lambda text: '{"nodes": [7]}', "one of its nodes has no name"),
+        (lambda text: '{"nodes": ' + "[" * 100_000, "nests more than 1,000 levels"),
+        (lambda text: '{"nodes": ["' + "x" * 20_000_000, "16 MiB of it hold no whole node"),
+        (lambda text: text.replace("0, 8, 4", "0, -8, 4"), "rank-1.json: node 20 (c10d::allreduce_) is damaged"),
+        (lambda text: text.replace('"inputs"', '"in"'), "is damaged: it has no 'inputs'"),
+        (lambda text: text.replace('size\\": 3', 'size\\": 4'), "rank-1.json of one of 4"),
+    ],
+)
+def test_bad_file_is_named_with_its_cause(tmp_path, dry_run, spoil, message):
+    file = write(tmp_path / "t", [[SUM]] * 3) / "rank-1.json"
+    file.write_text(spoil(file.read_text()))
+    run = dry_run(file.parent)
+    assert (run.status, run.json) == (2, None) and message in run.err
+
+
+def test_bad_folder_is_named_with_its_cause(tmp_path, dry_run):
+    def refusal(*arguments):
+        run = dry_run(*arguments)
+        assert run.status == 2
+        return run.err
+
+    folder = tmp_path / "t"
+    assert f"--trace-path {folder}: No such file" in refusal(folder)
+    assert "holds no execution trace" in refusal(tmp_path)
+    assert "holds no communication" in refusal(write(folder, [[]] * 3))
+    assert f"--nproc 2: the job in {folder} had 3 ranks" in refusal(write(folder, [[SUM]] * 3), "--nproc", 2)
+    assert "--group 2, 3: the traces are of ranks 0-2" in refusal(folder, "--group", "2,3")
+    assert "holds no rank" in refusal(folder, "--trace-type", "journal")
+    shutil.copy(folder / "rank-2.json", folder / "rank-3.json")
+    assert "rank-3.json is named for rank 3, but the job had ranks 0-2" in refusal(folder)
+    (folder / "rank-3.json").rename(folder / "old_rank-2.json")
+    assert "are both traces of rank 2" in refusal(folder)
+    (folder / "old_rank-2.json").unlink()
+    (folder / "rank-2.json").rename(folder / "rank-2.json.gz")
+    assert "rank-2.json.gz cannot be read: Not a gzipped file" in refusal(folder)
+    (folder / "rank-2.json.gz").unlink()
+    assert f"{folder} has no trace of rank 2, and the job had 3 ranks" in refusal(folder)
+
+
+def test_oldest_schema_shows_a_missing_rank_by_its_splits(tmp_path, dry_run):
+    folder = write(tmp_path / "t", [[Made("all_to_all", splits=((1, 1, 1),) * 2)]] * 3, schema="1.0.1", nccl=True)
+    (folder / "rank-2.json").unlink()
+    assert "has no trace of rank 2, and the job had at least 3 ranks" in dry_run(folder).err
+
+
+def test_text_from_a_trace_stays_text(tmp_path, dry_run):
+    folder = write(tmp_path / "t", [[Made("all_reduce", group=(0,))], []], groups=[(0,)])
+    (file := folder / "rank-0.json").write_text(file.read_text().replace("undefined", "\\\\u001b[2J"))
+    run = dry_run(folder)
+    assert "\\x1b[2J [0]" in run.out and "\x1b" not in run.out
+
+
+class Wire:
+    def predict(self, collective, ranks, size, ranks_per_host=None):
+        return Prediction(size * ranks * (ranks_per_host or 1), ("too large",) * (size > 100))
+
+
+def test_dry_run_predicts_the_busiest_rank(tmp_path, dry_run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wire", type("Module", (), {"Wire": Wire}))
+    pair = [Made("all_gather", 100, (1, 2))]
+    folder = write(tmp_path / "t", [[SUM] * 2, [SUM, SUM, *pair], [SUM, SUM, *pair]], groups=[(1, 2)])
+    run = dry_run(folder, "--model", "wire:Wire")
+    assert run.json["predicted_seconds"] == 2 * 32 * 3 + 800 * 2
+    assert [row["extrapolated"] for row in run.json["results"]] == [True, False] and "~" in run.out
+    assert (
+        dry_run(folder, "--model", "wire:Wire", "--ranks-per-host", 2).json["predicted_seconds"]
+        == 2 * 32 * 3 * 2 + 800 * 2
+    )
