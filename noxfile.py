@@ -21,6 +21,10 @@ BENCHMARKS = (
     "stragglers",
     "dumps",
     "soak",
+    "bare-torch",
+    "bare-paddle",
+    "bare-mpi",
+    "traces",
 )
 ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -57,6 +61,8 @@ def bench(session: nox.Session) -> None:
             session.install("paddlepaddle==3.3.1", *PACKAGES)
         else:
             install_with_torch(session)
+        if script in ("bare", "traces"):
+            session.install("mpich", "plugins/rankwatch-mpi", "plugins/rankwatch-bench")
         session.run("rankwatch", "build", silent=True)
         session.run("python", f"benchmarks/{script}.py", *filter(None, [kind]), env=ON_ONE_MACHINE)
 
