@@ -1,5 +1,6 @@
 """bare.py [torch|paddle|mpi]: the median that `rankwatch bench` gives, beside a bare loop's, in turns in one job."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -88,24 +89,25 @@ def bare_loop(team: Team, call: Callable[[], object]) -> list[float]:
 def compare(backend: str, team: Team, collective: str, size: int) -> str:
     """The ratio to the bare loop, and in brackets that of a second bare loop, which shows the noise."""
     sweep = Sweep(collective, (team.world.members,), "float32", "sum" * ("reduce" in collective), 0, ())
-    count = size // sweep.bytes(1)
-    shapes = (count, count, count * RANKS, count * RANKS)
-    calls = [
-        globals()[f"on_{backend}"](team, *(team.allocate(n, "float32") + 1 for n in shapes)).get(collective)
-        for _ in range(2)
-    ]
-    if not calls[0]:
+    count, ways = size // sweep.bytes(1), 2 if collective == "send" else 1
+
+    def bare_calls() -> Calls:
+        buffers = (team.allocate(n, "float32") + 1 for n in (count, count, count * RANKS, count * RANKS))
+        return globals()[f"on_{backend}"](team, *buffers)
+
+    def turn_of(side: int) -> list[float]:
+        """With new buffers, as where a large one lies in memory makes a difference."""
+        if side:
+            return bare_loop(team, bare_calls()[collective])
+        return [seconds * ways for seconds in Trial(team, team.world, sweep, count).run(FLAGS).seconds]
+
+    if collective not in bare_calls():
         return ""
-    trial, ways = Trial(team, team.world, sweep, count), 2 if collective == "send" else 1
-    sides = [
-        lambda: [time * ways for time in trial.run(FLAGS).seconds],
-        *(partial(bare_loop, team, call) for call in calls),
-    ]
     times: list[list[float]] = [[], [], []]
-    end, turn = time.monotonic() + SECONDS, 0
-    while team.board.broadcast(turn < 6 or time.monotonic() < end, bool):
-        for side in (0, 1, 2) if (turn := turn + 1) % 2 else (2, 1, 0):
-            times[(side + turn // 2) % 3] += sides[(side + turn // 2) % 3]()
+    end, orders = time.monotonic() + SECONDS, list(itertools.permutations(range(3)))
+    while team.board.broadcast(time.monotonic() < end, bool):
+        for side in itertools.chain(*orders):
+            times[side] += turn_of(side)
     medians = team.board.gather(list(map(statistics.median, times)), list[float])
     ours, bare, again = map(statistics.fmean, zip(*medians, strict=True)) if medians else (1, 1, 1)
     return f"{bare / ways * 1e6:9.1f} us {ours / bare:5.2f} ({again / bare:4.2f})"

@@ -72,9 +72,7 @@ def main(folder: Path) -> None:
         )
         calls = sum(json.loads((folder / "r.json").read_text())["replayed"].values())
         print(f"{title}, {calls:,} calls a rank: {peak:,.0f} MB for {RANKS} ranks, and {took / RANKS:.0f} s for each")
-        print(
-            f"  {peak / held:.3f} of json.load's memory and {took / RANKS / seconds:.1f} of its time, scaled from a tenth"
-        )
+        print(f"  {peak / held:.3f} of json.load's memory and {took / RANKS / seconds:.1f} of its time, from a tenth")
 
 
 if __name__ == "__main__":

@@ -7,9 +7,15 @@ from paddles import NO_GPU
 from rankwatch_bench.collectives import COLLECTIVES
 
 
-@pytest.mark.parametrize("kinds", ["-d float,half -o sum,max", pytest.param("-d all -o all", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        "--nproc 2 -d float,half -o sum,max",
+        pytest.param("--nproc 4 --group-size 4,2 --strided --group 1-3 -r 1 -d all -o all", marks=pytest.mark.slow),
+    ],
+)
 def test_every_collective_is_right_on_gloo(tmp_path, kinds):
-    flags = f"--backend paddle --device cpu --nproc 2 --collective all -b 1K -e 1K -n 2 -w 0 {kinds}"
+    flags = f"--backend paddle --device cpu --collective all -b 1K -e 1K -n 2 -w 0 {kinds}"
     assert_all_right(command(tmp_path, "bench", flags), COLLECTIVES)
 
 

@@ -10,7 +10,7 @@ import time
 from device_stream import Stream, Timed
 
 from rankwatch import CommError, Unsupported
-from rankwatch.backend import Connection, Device, Work
+from rankwatch.backend import Backend, Connection, Device, Work
 from rankwatch_mpi.backend import MpiBackend
 from rankwatch_mpi.plugin import SUPPORT, rankwatch_backend
 
@@ -99,8 +99,7 @@ class GpuBackend(MpiBackend):
     def connect(self, group):
         return GpuConnection(super().connect(group))
 
-    def bare_call(self, native, request):
-        return None
+    bare_call, bare_exchange = Backend.bare_call, Backend.bare_exchange
 
     def take_device(self, device, local_rank):
         return Gpu()

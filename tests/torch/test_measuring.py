@@ -18,14 +18,16 @@ GPUS = min(torch.cuda.device_count(), 2)
 
 
 def test_every_collective_is_right_on_gloo(tmp_path):
-    flags = "--backend torch --device cpu --nproc 2 --collective all -b 8 -e 32K -f 4096 -n 2 -w 0 -d float,bfloat16 -o sum,avg"
+    flags = "--backend torch --device cpu --nproc 2 --collective all -b 8 -e 32K -f 4096 -n 2 -w 0"
+    flags += " -d float,bfloat16 -o sum,avg"
     assert_all_right(command(tmp_path, "bench", flags), COLLECTIVES)
 
 
 @pytest.mark.slow
 def test_every_dtype_and_reduce_op_is_right_under_torchrun(tmp_path):
-    flags = "--backend torch --device cpu --collective all -b 1K -e 1K -n 1 -w 0 -d all -o all"
-    assert_all_right(command(tmp_path, "bench", flags, launcher=torchrun(3, "--no-python")), COLLECTIVES)
+    flags = "--backend torch --device cpu --collective all -b 1K -e 1K -n 1 -w 0 -d all -o all -r 1"
+    flags += " --group-size 4 --group 1,3"
+    assert_all_right(command(tmp_path, "bench", flags, launcher=torchrun(4, "--no-python")), COLLECTIVES)
 
 
 def test_trace_of_this_torch_and_the_journal_of_its_job_give_the_same_calls_and_replay(tmp_path):

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
-from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place
-from rankwatch_torch import private, rendezvous, streams
+from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place, Request
+from rankwatch_torch import bare, private, rendezvous, streams
 from rankwatch_torch.connection import TorchConnection
 
 dist: Any = torch.distributed
@@ -144,6 +144,12 @@ class TorchBackend(Backend):
     def _destroy_world(self) -> None:
         if self.is_alive():
             dist.destroy_process_group()
+
+    def bare_call(self, native: Any, request: Request) -> Callable[[], object] | None:
+        return bare.call(native, request)
+
+    def bare_exchange(self, native: Any, send: Request, recv: Request) -> Callable[[], object] | None:
+        return bare.exchange(native, send, recv)
 
     # Tensors
 

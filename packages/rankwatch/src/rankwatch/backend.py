@@ -241,10 +241,14 @@ class Backend(ABC):
         """Make the native group. Every member has arrived and calls this now; no other rank does."""
 
     def bare_call(self, native: Any, request: Request) -> Callable[[], object] | None:
-        """The framework's own blocking call on a native group, ready to repeat, where `run` costs much more.
+        """The framework's own blocking call on a native group, ready to repeat, so that it can be timed as it is.
 
-        It has no timeout of rankwatch's. Every member gets one or none, for the same request.
+        It has no timeout of rankwatch's. Every member gets one or none for the same request, and makes as many calls.
         """
+        return None
+
+    def bare_exchange(self, native: Any, send: Request, recv: Request) -> Callable[[], object] | None:
+        """As `bare_call`, for a send and a receive at once."""
         return None
 
     def take_device(self, device: str, local_rank: int) -> Device | None:

@@ -87,6 +87,10 @@ class MpiBackend(Backend):
         name, arguments = calls.spell(self._mpi, native, request, even=not request.send_splits)
         return functools.partial(getattr(native, name), *arguments)
 
+    def bare_exchange(self, native: Any, send: Request, recv: Request) -> Callable[[], object] | None:
+        sent, received = (calls.spell(self._mpi, native, request)[1] for request in (send, recv))
+        return functools.partial(native.Sendrecv, *sent, *received)
+
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
         if not isinstance(tensor, numpy.ndarray):
             kind = f"{type(tensor).__module__}.{type(tensor).__name__}"

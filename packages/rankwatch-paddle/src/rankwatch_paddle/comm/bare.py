@@ -1,4 +1,4 @@
-"""The calls of Paddle's gloo that are sound as they are, without the lanes' thread and meeting."""
+"""The calls of Paddle's gloo that are sound as a job would write them, without the lanes' thread and meeting."""
 
 from __future__ import annotations
 
@@ -6,33 +6,39 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import paddle.distributed as dist
+
 from rankwatch.backend import Request
-from rankwatch_paddle import private
 
 _DTYPES = ("uint8", "int8", "int32", "int64", "float32", "float64")
+_REDUCE_OPS = {"": "SUM", "sum": "SUM", "product": "PROD", "min": "MIN", "max": "MAX"}
 
 
-def on_gloo(native: Any, request: Request) -> Callable[[], object] | None:
-    """No message is among them: one that is followed by a collective on the same group can hang."""
-    group, input, output, root = native.process_group, request.input, request.output, request.root
+def on_gloo(group: Any, request: Request) -> Callable[[], object] | None:
+    """Paddle numbers a group's messages and collectives together, so its members must all make as many calls."""
     if request.op == "barrier":
-        return partial(group.barrier)
-    if not request.count or request.dtype not in _DTYPES or request.reduce_op == "avg":
+        return partial(dist.barrier, group)
+    if not request.count or request.dtype not in _DTYPES or request.reduce_op not in _REDUCE_OPS or group.nranks == 1:
         return None
-    how = getattr(private.core.ReduceOp, (request.reduce_op or "sum").upper())
+    input, output, other = request.input, request.output, group.ranks[max(request.root, request.peer)]
+    op = getattr(dist.ReduceOp, _REDUCE_OPS[request.reduce_op])
     match request.op:
         case "all_reduce":
-            return partial(group.all_reduce, input, how, True)
+            return partial(dist.all_reduce, input, op, group)
         case "reduce":
-            return partial(group.reduce, input, root, how, True)
+            return partial(dist.reduce, input, other, op, group)
         case "broadcast":
-            return partial(group.broadcast, input, root, True)
+            return partial(dist.broadcast, input, other, group)
         case "all_gather":
-            return partial(group.all_gather_into_tensor, output, input, True)
+            return partial(dist.stream.all_gather, output, input, group)
         case "scatter":
-            return partial(group.scatter_tensor, output, output if input is None else input, root, True)
+            return partial(dist.stream.scatter, output, output if input is None else input, other, group)
         case "gather":
-            count, ranks = request.count, range(native.nranks)
-            parts = [input.clone() if output is None else output[r * count : (r + 1) * count] for r in ranks]
-            return partial(group.gather, input, parts, root, True)
+            count = request.count
+            parts = None if output is None else [output[r * count : (r + 1) * count] for r in range(group.nranks)]
+            return partial(dist.gather, input, parts, other, group)
+        case "send":
+            return partial(dist.send, input, other, group)
+        case "recv":
+            return partial(dist.recv, output, other, group)
     return None

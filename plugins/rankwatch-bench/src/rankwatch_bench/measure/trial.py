@@ -80,19 +80,28 @@ class Trial:
         return Sample([gap / ways for gap in self._team.clock.gaps(stamps)], wrong, is_bare)
 
     def _call(self, through_api: bool) -> tuple[Callable[[], object], bool]:
-        group, requests, waits = self._group, self._requests, self._team.waits_on_host
-        is_batch = self._sweep.collective == "sendrecv"
-        bare = [] if through_api or is_batch or waits else [group.backend.bare_call(group.native, r) for r in requests]
-        calls = list(filter(None, bare))
-        if not (is_bare := len(calls) == len(requests)):
+        waits = self._team.waits_on_host
+        calls = bare = [] if through_api or waits else self._bare_calls()
+        if not bare:
+            group, requests = self._group, self._requests
             bound = (
                 [bind_batch(group, requests, async_op=waits)]
-                if is_batch
+                if self._sweep.collective == "sendrecv"
                 else [bind(group, request, async_op=waits) for request in requests]
             )
             calls = [partial(_waited, call, group.timeout) if waits else call for call in bound]
         first, last = calls[0], calls[-1]
-        return first if len(calls) == 1 else lambda: (first(), last()), is_bare
+        return first if len(calls) == 1 else lambda: (first(), last()), bool(bare)
+
+    def _bare_calls(self) -> list[Callable[[], object]]:
+        group, collective = self._group, self._sweep.collective
+        if collective == "send" and group.size % 2:  # a member sits out
+            return []
+        if collective == "sendrecv":
+            found = [group.backend.bare_exchange(group.native, *self._requests)]
+        else:
+            found = [group.backend.bare_call(group.native, request) for request in self._requests]
+        return list(filter(None, found)) if all(found) else []
 
     def _filled(self, count: int) -> object:
         values = self._values.array(self._group.rank, count)
