@@ -27,16 +27,18 @@ if TYPE_CHECKING:
     from rankwatch.comm.world import init
     from rankwatch.exchange import Exchange
     from rankwatch.record.inside import attach
-    from rankwatch.snapshot import Ending, Head, RankState, SilentNode, Snapshot, ThreadStack, Timings
-    from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Straggler, Verdict
+    from rankwatch.snapshot import Bookmark, Ending, Head, RankState, SilentNode, Snapshot, ThreadStack, Timings
+    from rankwatch.verdict import CallRow, Coverage, Detail, Explanation, Process, Site, Straggler, Verdict
 else:
     # Every Python of a watched job imports this file, and recording needs none of these.
     _HOMES = {
         **dict.fromkeys(("Group", "Recv", "Send"), "comm.group"),
         **dict.fromkeys(
-            ("Ending", "Head", "RankState", "SilentNode", "Snapshot", "ThreadStack", "Timings"), "snapshot"
+            ("Bookmark", "Ending", "Head", "RankState", "SilentNode", "Snapshot", "ThreadStack", "Timings"), "snapshot"
         ),
-        **dict.fromkeys(("CallRow", "Coverage", "Detail", "Process", "Site", "Straggler", "Verdict"), "verdict"),
+        **dict.fromkeys(
+            ("CallRow", "Coverage", "Detail", "Explanation", "Process", "Site", "Straggler", "Verdict"), "verdict"
+        ),
         "Exchange": "exchange",
         "Task": "comm.task",
         "attach": "record.inside",
@@ -60,6 +62,7 @@ __all__ = [
     "API_VERSION",
     "Adapter",
     "BackendNotFound",
+    "Bookmark",
     "Call",
     "CallRow",
     "Channel",
@@ -72,6 +75,7 @@ __all__ = [
     "Dump",
     "Ending",
     "Exchange",
+    "Explanation",
     "Frame",
     "Group",
     "GroupClosed",

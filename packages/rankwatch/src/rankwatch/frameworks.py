@@ -27,6 +27,9 @@ UNSEEN_TRAFFIC = re.compile(
 )
 """Where a rank may wait for others in a call that no journal shows."""
 
+REWRAPS = re.compile(r"/torch/distributed/pipelining/")
+"""Where the job's exception is caught, and one that says less is raised from it."""
+
 CHORES = re.compile(
     r"/utils/data/_utils/pin_memory\.py$|/_inductor/compile_worker/|/paddle/io/dataloader/dataloader_iter\.py$"
 )

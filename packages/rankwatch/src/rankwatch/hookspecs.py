@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rankwatch.record import Recipe, Recorder
     from rankwatch.snapshot import Snapshot
     from rankwatch.task import CommTask, GroupInfo
-    from rankwatch.verdict import Verdict
+    from rankwatch.verdict import Explanation, Verdict
 
 API_VERSION = 1
 """A plugin module says which version it was written for: `RANKWATCH_API = 1`."""
@@ -117,6 +117,11 @@ def rankwatch_group_destroyed(group: GroupInfo) -> None:
 @hookspec
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     """Return a fault, or None. A pure function, called several times a second on the watcher's threads."""
+
+
+@hookspec
+def rankwatch_explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
+    """Add to the fault that the rules have settled on. A pure function, called as often as they are while it stands."""
 
 
 @hookspec(firstresult=True)

@@ -84,6 +84,19 @@ class SilentNode:
     since: float
 
 
+@dataclass(frozen=True)
+class Bookmark:
+    """The plan that a plugin in the rank last followed, and the place that it last marked, both in its own terms."""
+
+    topic: str
+    plan: str
+    ranks: tuple[int, ...] = ()
+    """Those that carry it out together."""
+    place: tuple[int, ...] = ()
+    """Eight numbers, of which those that the plugin left out are 0."""
+    moved_at: float = 0.0
+
+
 class _Index(NamedTuple):
     counts: Mapping[Channel, int]
     unfinished: tuple[CommTask, ...]
@@ -186,6 +199,7 @@ class RankState:
     stacks: tuple[ThreadStack, ...] = ()
     timings: Mapping[Channel, Timings] | None = None
     """They reach further back than the tasks that another node sends. None where the tasks tell all."""
+    bookmark: Bookmark | None = None
 
     @_lazy
     def history(self) -> History:

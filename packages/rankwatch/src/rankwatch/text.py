@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby, zip_longest
+
+Cell = tuple[int, int]
+"""A row and a column. The first column labels the rows, and takes no mark."""
 
 _MOST_RUNS = 8
 
@@ -36,6 +39,16 @@ def ranks(members: Iterable[int], singular: str = "", plural: str = "") -> str:
 def spell_labels(labels: Mapping[str, object]) -> str:
     """` [step=3, phase=eval]`, or nothing."""
     return f" [{', '.join(f'{name}={value}' for name, value in labels.items())}]" if labels else ""
+
+
+def grid(rows: Sequence[Sequence[str]], marked: Collection[Cell] = (), blamed: Collection[Cell] = ()) -> list[str]:
+    """Aligned lines, with `>` before each marked cell and `!` before each blamed one."""
+    signs = {**dict.fromkeys(marked, ">"), **dict.fromkeys(blamed, "!")}
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    return [
+        " ".join(f"{signs.get((y, x), ' ')} {cell:{widths[x]}}" for x, cell in enumerate(row))[2:].rstrip()
+        for y, row in enumerate(rows)
+    ]
 
 
 def names(noun: str, values: Sequence[str], most: int = 4) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 FORMAT = 1
 
@@ -68,6 +70,30 @@ class Straggler:
 
 
 @dataclass(frozen=True)
+class Explanation:
+    """What a plugin adds to a fault, whichever rule found it.
+
+    Explanation("epochs", "in epoch 3", ("Rank 1 is saving epoch 3.",), facts={"epoch": 3})
+    """
+
+    topic: str
+    brief: str = ""
+    """A few words that join the verdict's summary."""
+    lines: tuple[str, ...] = ()
+    table: tuple[tuple[str, ...], ...] = ()
+    """Its first row heads the columns."""
+    marked: tuple[tuple[int, int], ...] = ()
+    """Cells to point at, by row and column."""
+    blamed: tuple[tuple[int, int], ...] = ()
+    """Those that are at fault."""
+    facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Plain values, which verdict.json holds under the name of the topic."""
+
+    def __post_init__(self) -> None:
+        json.dumps(vars(self))  # so that a value which cannot be stored fails in its plugin, and not in the report
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A rule fills what it knows; the watcher adds the fields from `coverage` on.
 
@@ -97,6 +123,7 @@ class Verdict:
     hosts: tuple[str, ...] = ()
     """A rule's: the hosts to look at, where the fault is theirs and no rank's."""
     stragglers: tuple[Straggler, ...] = ()
+    explanations: tuple[Explanation, ...] = ()
 
     @property
     def is_fault(self) -> bool:

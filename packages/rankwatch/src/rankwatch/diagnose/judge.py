@@ -9,21 +9,30 @@ from rankwatch.diagnose.collector import collector_paused
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Snapshot
 from rankwatch.text import ranks
-from rankwatch.verdict import CAUSES, Coverage, Process, Verdict
+from rankwatch.verdict import CAUSES, Coverage, Explanation, Process, Verdict
 
 
 @collector_paused()
-def judge(snapshot: Snapshot, plugins: Plugins) -> Verdict:
+def judge(snapshot: Snapshot, plugins: Plugins, stored: tuple[Explanation, ...] = ()) -> Verdict:
+    """The `stored` explanations stand in for those of plugins that are not installed."""
     found: list[Verdict] = plugins.call("rankwatch_diagnose", expect=Verdict, snapshot=snapshot)
     seen = len(snapshot.ranks)
     among = ranks(snapshot.ranks) if seen == snapshot.size else f"the {seen} of {snapshot.size} ranks that were seen"
     verdict = min(filter(lambda v: v.is_fault, found), key=precedence, default=Verdict("none", f"no fault in {among}"))
     culprits = [snapshot.ranks[rank] for rank in verdict.culprits if rank in snapshot.ranks]
-    return replace(
+    verdict = replace(
         verdict,
         coverage=Coverage(snapshot.size, seen),
         processes=tuple(Process(state.rank, state.host, state.pid) for state in culprits),
     )
+    return _explained(verdict, snapshot, plugins, stored) if verdict.is_fault else verdict
+
+
+def _explained(verdict: Verdict, snapshot: Snapshot, plugins: Plugins, stored: tuple[Explanation, ...]) -> Verdict:
+    fresh = plugins.call("rankwatch_explain", expect=Explanation, verdict=verdict, snapshot=snapshot)
+    explanations = tuple({one.topic: one for one in (*stored, *fresh)}.values())
+    briefs = "".join(f" ({one.brief})" for one in explanations if one.brief)
+    return replace(verdict, summary=verdict.summary + briefs, explanations=explanations)
 
 
 def precedence(verdict: Verdict) -> tuple[bool, bool, float, int]:

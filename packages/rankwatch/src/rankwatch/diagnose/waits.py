@@ -166,10 +166,10 @@ def waits(snapshot: Snapshot, state: RankState, at_least: float = MOMENT) -> lis
 
 
 def idle_for(snapshot: Snapshot, state: RankState, ignoring: Iterable[str] = ()) -> float:
-    """Seconds since the rank last issued or finished a call, on any group but those."""
+    """Seconds since the rank last issued or finished a call, on any group but those, or moved on in its plan."""
     ignored = frozenset(ignoring)
     times = [at for group, at in state.history.active.items() if group not in ignored]
-    return snapshot.now - max([snapshot.awake_since, *times])
+    return snapshot.now - max([snapshot.awake_since, state.bookmark.moved_at if state.bookmark else 0.0, *times])
 
 
 def background(snapshot: Snapshot, task: CommTask) -> list[str]:

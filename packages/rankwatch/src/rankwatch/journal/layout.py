@@ -13,15 +13,17 @@ from rankwatch import ops
 from rankwatch.stack import Raised, Stack
 from rankwatch.task import OPEN, Call, CommTask, GroupInfo, Label, State, route
 
-FORMAT = 2
-FORMATS = (1, 2)
-"""Those that can be read. The second added labels."""
+FORMAT = 3
+FORMATS = (1, 2, 3)
+"""Those that can be read. The second added labels, and the third plans and the bookmark."""
 MAGIC = b"RANKWTCH"
 
 SLOTS = 4096
 CHANNELS = 8192
 SPLITS_SIZE = 256 * 1024
 NOTES_LIMIT = 64 * 1024 * 1024
+PLANS_LIMIT = 8 * 1024 * 1024
+PLACE_SIZE = 8
 
 STATES = (State.ISSUED, State.STARTED, State.FINISHED, State.FAILED, State.ABORTED, State.UNOBSERVED)
 BLOCKED, TIMED, BATCHED, MAIN_THREAD = 1, 2, 4, 8
@@ -46,6 +48,7 @@ class Block:
 
 
 IDENTITY = Block("8sI")  # magic, format
+BOOKMARK = Block(f"Id{PLACE_SIZE}i")  # plan, time of the last move, place
 PROGRESS = Block("QQQII")  # revision, tasks issued, bytes of notes, channels in use, flags
 PULSE = Block("dQi")  # time of the last poll, revision at which threads were counted, free threads
 CHANNEL = struct.Struct("<I12siiq")  # group, backend, source, destination, tag
@@ -58,6 +61,7 @@ SLOT = Block(_SLOT.format(ARGUMENTS.format[1:]))
 FORMED_HEAD = Block(f"{CHANNEL.size}sQI")
 _FORMED_SLOT = Block(_SLOT.format(f"{ARGUMENTS.size}s"))
 
+BOOKMARK_AT = 16
 PROGRESS_AT = 64
 PULSE_AT = 128
 HEADS_AT = 192

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwatch.journal import layout
 from rankwatch.stack import Frame, Raised, Stack
@@ -56,6 +56,15 @@ class Exit:
     """Otherwise the status is a guess: an exit can be caught, and SystemExit raised without a call."""
 
 
+class Plan(NamedTuple):
+    """What a plugin says that a rank is going to do. See `Bookmark`."""
+
+    world: int
+    topic: str
+    text: str
+    ranks: tuple[int, ...]
+
+
 class NotesWriter:
     def __init__(self, path: str, process: ProcessInfo) -> None:
         self.size = 0
@@ -96,6 +105,9 @@ class NotesWriter:
         self.tables.sites[number] = (tuple(self._shared[frame] for frame in frames), handling)
         return number
 
+    def plan(self, number: int, plan: Plan) -> None:
+        self._append("plan", id=number, **plan._asdict())
+
     def exit(self, word: Exit) -> None:
         self._append("exit", **{**vars(word), "stack": self._stack(word.stack), "raised": self._raised(word.raised)})
 
@@ -130,6 +142,7 @@ class Notes:
     closed: dict[int, tuple[float, int]] = field(default_factory=dict)
     """For each group, when it was destroyed and how many tasks had been issued by then."""
     uncounted: set[int] = field(default_factory=set)
+    plans: dict[int, Plan] = field(default_factory=dict)
     exit: Exit | None = None
     damage: str = ""
     data: bytes = b""
@@ -171,6 +184,8 @@ class Notes:
             self.uncounted.add(note["group"])
         elif kind == "site":
             self.tables.sites[note["id"]] = (self._stack(note["stack"]), self._raised(note["handling"]))
+        elif kind == "plan":
+            self.plans[note["id"]] = Plan(note["world"], note["topic"], note["text"], tuple(note["ranks"]))
         elif kind == "exit":
             note.update(stack=self._stack(note["stack"]), raised=self._raised(note["raised"]))
             self.exit = Exit(**note)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from rankwatch.journal import spool
-from rankwatch.verdict import CallRow, Coverage, Detail, Process, Site, Verdict
+from rankwatch.verdict import CallRow, Coverage, Detail, Explanation, Process, Site, Verdict
 
 _PATIENCE = 5.0
-_ROWS = {"sites": Site, "calls": CallRow, "details": Detail, "processes": Process}  # a fault has no stragglers
+# A fault has no stragglers.
+_ROWS = {"sites": Site, "calls": CallRow, "details": Detail, "processes": Process, "explanations": Explanation}
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,13 @@ def ask(stem: str, waited: float) -> Verdict | None:
 
 
 def _verdict(fields: dict[str, Any]) -> Verdict:
-    rows = {name: [kind(**_frozen(row)) for row in fields[name]] for name, kind in _ROWS.items()}
+    rows = {name: [kind(**_frozen(row)) for row in fields.get(name, ())] for name, kind in _ROWS.items()}
     return Verdict(**_frozen({**fields, **rows, "coverage": Coverage(**fields["coverage"])}))
 
 
 def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    return {name: _as_tuples(value) for name, value in fields.items()}
+
+
+def _as_tuples(value: object) -> object:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwatch.journal import layout, spool
-from rankwatch.journal.layout import HEAD, IDENTITY, PROGRESS, PULSE, SLOT, Block
+from rankwatch.journal.layout import BOOKMARK, HEAD, IDENTITY, PROGRESS, PULSE, SLOT, Block
 from rankwatch.journal.notes import Notes
-from rankwatch.snapshot import Head, History
+from rankwatch.snapshot import Bookmark, Head, History
 from rankwatch.task import Channel, CommTask, State
 
 _TRIES = 4
@@ -50,6 +50,7 @@ class JournalReader:
         self._heads: dict[int, tuple[int, Channel, Head]] = {}
         self._histories: dict[int | None, History] = {}
         self._notes_wanted = 0
+        self._mark: tuple[Any, ...] | None = None
 
     @property
     def damage(self) -> list[str]:
@@ -77,6 +78,12 @@ class JournalReader:
         if world not in self._histories:
             self._histories[world] = History(task for task in self.ring.tasks if task.world == world)
         return self._histories[world]
+
+    def bookmark(self, world: int | None) -> Bookmark | None:
+        plan = self.notes.plans.get(self._mark[0]) if self._mark else None
+        if not self._mark or not plan or plan.world != world or self.ring.gave_up:
+            return None
+        return Bookmark(plan.topic, plan.text, plan.ranks, self._mark[2:], self._mark[1])
 
     def release(self) -> None:
         """Forget the tasks of a journal that will not be judged again."""
@@ -109,7 +116,7 @@ class JournalReader:
         if afresh or self.ring.damage or not progress or revision != self.ring.revision:
             self.ring = self._read_body(file, min(channels, layout.CHANNELS), bool(flags & layout.GAVE_UP))
             self._histories = {}
-        header = IDENTITY.pack(*identity).ljust(layout.PROGRESS_AT, b"\0") + progress_bytes
+        header = (IDENTITY.pack(*identity) + self._read_mark(file)).ljust(layout.PROGRESS_AT, b"\0") + progress_bytes
         self.ring = replace(
             self.ring,
             revision=revision,
@@ -120,6 +127,14 @@ class JournalReader:
             damage=self.ring.damage or ("" if progress else "has a damaged header"),
             header=(header.ljust(layout.PULSE_AT, b"\0") + pulse_bytes).ljust(layout.HEADS_AT, b"\0"),
         )
+
+    def _read_mark(self, file: int) -> bytes:
+        if not self.notes.plans:
+            return b""
+        data, self._mark = _whole(file, BOOKMARK, layout.BOOKMARK_AT)
+        if self._mark and self._mark[0] > len(self.notes.plans):
+            self._read_notes()
+        return data
 
     def _read_body(self, file: int, channels: int, gave_up: bool) -> Ring:
         body = bytearray(os.pread(file, layout.RING_SIZE - layout.HEADS_AT, layout.HEADS_AT))

@@ -18,9 +18,10 @@ from typing import Any, ParamSpec, TypeVar
 from rankwatch.errors import CommError
 from rankwatch.journal import layout, spool, writer
 from rankwatch.journal.layout import Form, Record
-from rankwatch.journal.notes import Join
+from rankwatch.journal.notes import Join, Plan
 from rankwatch.plugins import Plugins, raised_by_signal_handler
 from rankwatch.record import compiled, threads
+from rankwatch.record.bookmarks import Bookmarks
 from rankwatch.record.ledger import Ledger
 from rankwatch.record.monitor import Monitor
 from rankwatch.record.process import ProcessFiles, digest
@@ -83,6 +84,7 @@ class Recorder:
         self._lock = threading.RLock()  # reentrant: a signal handler may make a call in the middle of another
         self.ledger: Ledger | None = None
         self._ring: mmap.mmap | None = None
+        self._bookmarks: Bookmarks | None = None
         self._forms: dict[object, Form] = {}
         self._world: int | None = None
         self._groups: dict[int, GroupHandle] = {}
@@ -209,6 +211,7 @@ class Recorder:
 
     def _open_ledger(self, files: ProcessFiles) -> Ledger:
         self._ring = writer.create(files.stem + spool.RING)
+        self._bookmarks = Bookmarks(self._ring, files.notes, self._clock)
         main_thread = threading.main_thread().ident or 0
         parts = (self._ring, files.notes, self._clock, self.shield(self._sites.here), main_thread)
         if module := self.load(compiled.LEDGER):
@@ -295,6 +298,24 @@ class Recorder:
                 self._uncounted.add(group.number)
                 self.announce().notes.uncounted(group.number)
                 self.ledger.publish()
+
+    # Plans
+
+    def follow(self, topic: str, plan: str | None, ranks: Iterable[int] = ()) -> None:
+        """Say which plan the next marks belong to, or None for no plan. A text that was given before costs no space.
+
+        recorder.follow("epochs", "load, train, save", ranks=range(8))
+        recorder.mark(epoch, 1)
+        """
+        if self._bookmarks:
+            with self._lock:
+                world = self._world
+                self._bookmarks.follow(None if plan is None or world is None else Plan(world, topic, plan, (*ranks,)))
+
+    def mark(self, *place: int) -> None:
+        """Move this process's one bookmark. A place is up to eight numbers of 32 bits. To move counts as progress."""
+        if self._bookmarks:
+            self._bookmarks.mark(place)
 
     # Tasks
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 
+from rankwatch.frameworks import REWRAPS
 from rankwatch.journal.notes import NotesWriter
 from rankwatch.stack import Frame, Raised, Stack, is_ours, without_ours
 
@@ -33,17 +34,22 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 
 def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool]) -> Raised:
-    try:
-        message = str(error)[:_MOST_MESSAGE]
-    except Exception:
-        message = ""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and len(chain) < 10:
         chain.append(link)
         link = link.__cause__ or link.__context__
-    stack = _stack(traceback.walk_tb(error.__traceback__))[-_MOST_FRAMES:]
-    return Raised(type(error).__name__, message, stack, any(map(is_comm_error, chain)))
+    frames = list(traceback.walk_tb(error.__traceback__))
+    for cause in chain[1:]:
+        inner = list(traceback.walk_tb(cause.__traceback__)) if cause is error.__cause__ else []
+        if not (frames and inner and inner[0][0] is frames[-1][0] and REWRAPS.search(inner[0][0].f_code.co_filename)):
+            break
+        error, frames = cause, frames[:-1] + inner
+    try:
+        message = str(error)[:_MOST_MESSAGE]
+    except Exception:
+        message = ""
+    return Raised(type(error).__name__, message, _stack(frames)[-_MOST_FRAMES:], any(map(is_comm_error, chain)))
 
 
 class Sites:

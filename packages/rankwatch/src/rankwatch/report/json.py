@@ -16,7 +16,10 @@ _FIRST = ("cause", "proven", "final", "culprits", "summary", "sites", "coverage"
 def render(verdict: Verdict) -> str:
     fields = asdict(verdict)
     del fields["since"]  # a reading of one host's monotonic clock
-    return json.dumps({"format": FORMAT, **{name: fields[name] for name in _FIRST}, **fields}, indent=2) + "\n"
+    whole = {"format": FORMAT, **{name: fields[name] for name in _FIRST}, **fields}
+    for explanation in fields["explanations"]:
+        whole.setdefault(explanation["topic"], explanation.pop("facts"))
+    return json.dumps(whole, indent=2) + "\n"
 
 
 @hookimpl

@@ -6,8 +6,8 @@ import textwrap
 
 from rankwatch.hookspecs import Report, hookimpl
 from rankwatch.stack import Frame
-from rankwatch.text import printable, ranks, shorten, spell_labels
-from rankwatch.verdict import CallRow, Straggler, Verdict
+from rankwatch.text import grid, printable, ranks, shorten, spell_labels
+from rankwatch.verdict import CallRow, Explanation, Straggler, Verdict
 
 RANKWATCH_API = 1
 
@@ -28,7 +28,7 @@ def render(verdict: Verdict, folder: str = "") -> str:
             for line in (*_wrap(detail.title), *(shorten(line, _WIDEST_SOURCE) for line in detail.lines))
         ]
         closing = [*_wrap(verdict.advice), *notes, _footer(verdict, folder)]
-        for block in (_calls(verdict), details, closing):
+        for block in (_calls(verdict), details, *map(_explanation, verdict.explanations), closing):
             lines += ["", *(f"  {line}" for line in block if line)] if any(block) else []
     else:
         slow = [f"Straggler: {describe(straggler)}" for straggler in verdict.stragglers[:_MOST_ROWS]]
@@ -48,6 +48,11 @@ def describe(straggler: Straggler) -> str:
 
 def _wrap(text: str) -> list[str]:
     return textwrap.wrap(printable(text), _WIDEST_PROSE, break_long_words=False, break_on_hyphens=False)
+
+
+def _explanation(one: Explanation) -> list[str]:
+    table = grid([[*map(printable, row)] for row in one.table], one.marked, one.blamed)
+    return [*(part for line in one.lines for part in _wrap(line)), *(f"  {line}" for line in table)]
 
 
 def _calls(verdict: Verdict) -> list[str]:

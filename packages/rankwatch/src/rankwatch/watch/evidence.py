@@ -11,7 +11,7 @@ from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Ending, History, RankState, Snapshot, ThreadStack
 from rankwatch.task import State
-from rankwatch.verdict import Verdict
+from rankwatch.verdict import Explanation, Verdict
 
 FORMAT = 1
 
@@ -47,6 +47,8 @@ class Evidence:
     timed_out: bool = False
     nodes: str = ""
     """The file that stands in for members and journals, where several watchers saw the world."""
+    explanations: tuple[Explanation, ...] = ()
+    """For a machine that lacks the plugins which gave them."""
     format: int = FORMAT
 
 
@@ -65,7 +67,9 @@ class Finding:
         return replace(
             self,
             verdict=verdict if verdict.is_fault else replace(verdict, stragglers=stragglers.find(self.snapshot)),
-            evidence=replace(self.evidence, attempt=attempt, notes=notes, final=final),
+            evidence=replace(
+                self.evidence, attempt=attempt, notes=notes, final=final, explanations=verdict.explanations
+            ),
         )
 
     def named(self, attempt: str) -> Finding:
@@ -78,7 +82,7 @@ def weigh(
 ) -> Finding:
     used = [(member, readers[member.journal]) for member in evidence.members]
     seen = snapshot(evidence, readers, sources)
-    verdict = judge(seen, plugins)
+    verdict = judge(seen, plugins, evidence.explanations)
     damage = tuple(line for _, reader in used for line in reader.damage)
     return Finding(
         replace(verdict, notes=(*verdict.notes, *damage)),
@@ -125,6 +129,7 @@ def _state(member: Member, reader: JournalReader) -> RankState:
         told_to_end_at=member.told_to_end_at,
         ending=member.ending,
         stacks=member.stacks,
+        bookmark=reader.bookmark(member.world),
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from rankwatch.journal.layout import STATES
-from rankwatch.snapshot import Ending, Head, History, RankState, ThreadStack, Timings
+from rankwatch.snapshot import Bookmark, Ending, Head, History, RankState, ThreadStack, Timings
 from rankwatch.stack import Frame, Raised, Stack
 from rankwatch.task import Channel, CommTask, GroupInfo, Label
 from rankwatch.watch.cluster import messages
@@ -57,6 +57,7 @@ class _Rank(Struct, array_like=True):
     ending: Ending | None
     stacks: tuple[ThreadStack, ...]
     timings: list[tuple[_Channel, int, bytes, bytes, list[int], float]]
+    bookmark: tuple[str, int, _Runs, tuple[int, ...], float] | None = None
 
 
 class _Body(Struct, array_like=True):
@@ -66,6 +67,7 @@ class _Body(Struct, array_like=True):
     ranks: list[_Rank]
     uncounted: frozenset[str]
     sources: dict[str, str]
+    plans: tuple[str, ...] = ()
 
 
 class Detail(NamedTuple):
@@ -85,10 +87,12 @@ class Packer:
         self._stacks: dict[Stack, int] = {}
         self._stack_ids: dict[int, int] = {}
         self._groups: dict[tuple[str, _Runs, int | None, int, str, int], int] = {}
+        self._plans: dict[str, int] = {}
         ranks = [self._rank(state) for state in detail.states]
         stacks = [[self._frames.setdefault(frame, len(self._frames)) for frame in stack] for stack in self._stacks]
         frames = [(frame.file, frame.line, frame.function) for frame in self._frames]
-        return messages.encode(_Body(frames, stacks, list(self._groups), ranks, detail.uncounted, dict(detail.sources)))
+        body = _Body(frames, stacks, list(self._groups), ranks, detail.uncounted, dict(detail.sources), (*self._plans,))
+        return messages.encode(body)
 
     def _rank(self, state: RankState) -> _Rank:
         timings = [
@@ -100,7 +104,12 @@ class Packer:
             [*map(self._group, state.groups)], dict(state.closed),
             (state.host, state.pid, state.complete, state.overflowed, state.steady_for, state.free_threads),
             state.polled_at, state.stopped, state.told_to_end_at, state.ending, state.stacks, [*timings],
+            self._bookmark(state.bookmark) if state.bookmark else None,
         )  # fmt: skip
+
+    def _bookmark(self, mark: Bookmark) -> tuple[str, int, _Runs, tuple[int, ...], float]:
+        plan = self._plans.setdefault(mark.plan, len(self._plans))
+        return mark.topic, plan, _as_runs(mark.ranks), mark.place, mark.moved_at
 
     def _task(self, t: CommTask) -> _Task:
         return _Task(
@@ -125,12 +134,13 @@ class Packer:
 
 
 class Unpacker:
-    """Equal groups and stacks of different nodes become one object."""
+    """Equal groups, stacks and plans of different nodes become one object."""
 
     def __init__(self) -> None:
         self._stacks: dict[tuple[tuple[str, int, str], ...], Stack] = {}
         self._members: dict[_Runs, tuple[int, ...]] = {}
         self._groups: dict[object, GroupInfo] = {}
+        self._plans: dict[str, str] = {}
 
     def unpack(self, data: bytes, offset: float) -> Detail:
         """Each time moves by `offset`. Raises Damaged."""
@@ -138,7 +148,8 @@ class Unpacker:
         try:
             stacks = [self._stack(tuple(body.frames[number] for number in stack)) for stack in body.stacks]
             groups = [self._group(*row[:5], stacks[row[5]]) for row in body.groups]
-            states = [_state(rank, stacks, groups, offset) for rank in body.ranks]
+            plans = [self._plans.setdefault(plan, plan) for plan in body.plans]
+            states = [_state(rank, stacks, groups, self._bookmark(rank, plans, offset), offset) for rank in body.ranks]
         except (IndexError, ValueError, OverflowError) as error:
             raise messages.Damaged("is damaged") from error
         return Detail(states, body.uncounted, body.sources)
@@ -152,15 +163,24 @@ class Unpacker:
         self, name: str, runs: _Runs, ordinal: int | None, generation: int, description: str, stack: Stack
     ) -> GroupInfo:
         if (key := (name, runs, ordinal, generation, description, id(stack))) not in self._groups:
-            if runs not in self._members:
-                if sum(len(range(*run)) for run in runs) > _MOST_MEMBERS:
-                    raise ValueError
-                self._members[runs] = tuple(member for run in runs for member in range(*run))
-            self._groups[key] = GroupInfo(name, self._members[runs], ordinal, generation, description, stack)
+            self._groups[key] = GroupInfo(name, self._expand(runs), ordinal, generation, description, stack)
         return self._groups[key]
 
+    def _bookmark(self, rank: _Rank, plans: list[str], offset: float) -> Bookmark | None:
+        if rank.bookmark is None:
+            return None
+        topic, plan, runs, place, moved_at = rank.bookmark
+        return Bookmark(topic, plans[plan], self._expand(runs), place, moved_at + offset)
 
-def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], offset: float) -> RankState:
+    def _expand(self, runs: _Runs) -> tuple[int, ...]:
+        if runs not in self._members:
+            if sum(len(range(*run)) for run in runs) > _MOST_MEMBERS:
+                raise ValueError
+            self._members[runs] = tuple(member for run in runs for member in range(*run))
+        return self._members[runs]
+
+
+def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmark | None, offset: float) -> RankState:
     tasks = History(
         CommTask(
             r.rank, t.op, groups[t.group] if t.group >= 0 else None, t.seq, STATES[t.state], *t.arguments,
@@ -179,7 +199,7 @@ def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], offset: float
         r.rank, tasks, {Channel(*channel): Head(seq, digest) for channel, seq, digest in r.heads},
         tuple(groups[number] for number in r.groups), {key: at + offset for key, at in r.closed.items()}, *r.process,
         r.polled_at + offset, r.stopped, None if r.told_to_end_at is None else r.told_to_end_at + offset,
-        r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings,
+        r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings, mark,
     )  # fmt: skip
 
 

@@ -155,6 +155,6 @@ def _is_same(before: Mapping[int, RankState], now: Mapping[int, RankState]) -> b
 
     def facts(state: RankState) -> object:
         tasks = len(state.tasks) if state.ending else id(state.tasks)
-        return tasks, state.closed, state.complete, state.stopped, state.told_to_end_at, state.ending
+        return tasks, state.closed, state.complete, state.stopped, state.told_to_end_at, state.ending, state.bookmark
 
     return before.keys() == now.keys() and all(facts(before[rank]) == facts(now[rank]) for rank in now)

@@ -88,7 +88,7 @@ class Reading:
         snapshot = Snapshot(
             evidence.size, dict(sorted(states.items())), *clock, frozenset(uncounted), sources, False, silent
         )
-        verdict = judge(snapshot, plugins)
+        verdict = judge(snapshot, plugins, evidence.explanations)
         if silent and not verdict.hosts:
             hosts = Counter(node.host for node in silent)
             where = next(iter(hosts)) if len(hosts) == 1 else f"{len(hosts):,} hosts"
