@@ -1,0 +1,37 @@
+"""The hooks in a rank. Every Python of a watched job loads this file, and few go on to import a pipeline."""
+
+from __future__ import annotations
+
+import importlib
+
+from rankwatch import Adapter, hookimpl
+from rankwatch.record import Patches, Recorder
+
+
+class Hooks:
+    RANKWATCH_API = 1
+
+    def __init__(self, framework: str, module: str) -> None:
+        self._adapter = Adapter(f"{framework}-pipeline", module)
+        self._follower = f"{__package__}.in_{framework}"
+        self._patches = Patches()
+
+    @hookimpl
+    def rankwatch_adapter(self) -> Adapter:
+        return self._adapter
+
+    @hookimpl
+    def rankwatch_instrument(self, framework: str, recorder: Recorder) -> None:
+        if framework == self._adapter.framework:
+            from rankwatch_pipeline.follow.trail import Trail
+
+            importlib.import_module(self._follower).install(Trail(recorder, self._patches))
+
+    @hookimpl
+    def rankwatch_uninstrument(self, framework: str) -> None:
+        if framework == self._adapter.framework:
+            self._patches.undo()
+
+
+torch = Hooks("torch", "torch.distributed.pipelining.schedules")
+paddle = Hooks("paddle", "paddle.distributed.fleet.meta_parallel.pipeline_parallel")

@@ -1,0 +1,85 @@
+"""A rank's way through its schedule, whichever framework runs that."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rankwatch.record import After, Patches, Recorder
+from rankwatch_pipeline.kinds import NONE
+from rankwatch_pipeline.plan import AFTER, FINISHED, PREPARING, RUNNING, TOPIC
+from rankwatch_pipeline.private import DISPENSABLE, Event
+
+Described = tuple[str, Sequence[int]]
+"""A plan's text, and the global ranks of its pipeline."""
+
+
+class Trail:
+    """It is only ever called under `Recorder.around`, which keeps its errors from the job."""
+
+    def __init__(self, recorder: Recorder, patches: Patches) -> None:
+        self.step = NONE
+        self.phase = FINISHED
+        self._recorder = recorder
+        self._patches = patches
+        self._calls = 0
+        self._action = (NONE, NONE, NONE)
+        self._thread: int | None = None
+        self._schedule: object = None
+        self._is_muted = False
+
+    def observe_all(self, events: Iterable[Event], follower: object) -> None:
+        for module, owner, function, event in events:
+            home = getattr(sys.modules[module], owner) if owner else sys.modules[module]
+            if function in vars(home) or event not in DISPENSABLE:
+                self._patches.wrap(home, function, self._recorder.around(getattr(follower, f"on_{event}")))
+
+    @property
+    def is_live(self) -> bool:
+        """A process has one bookmark, so a schedule inside or beside the followed one is passed over."""
+        return self._thread == threading.get_ident() and not self._is_muted
+
+    def begin(self, schedule: object, describe: Callable[[], Described | None]) -> After | None:
+        if self._thread is not None:
+            return self._mute() if self.is_live and schedule is not self._schedule else None
+        try:
+            described = describe() if self._recorder.joined else None
+        except (AttributeError, LookupError, TypeError) as error:
+            self._recorder.warn(f"{type(schedule).__name__} is not followed ({error!r}); verdicts will name no stage")
+            described = None
+        if described is None:
+            self._recorder.follow(TOPIC, None)
+            return None
+        self._recorder.follow(TOPIC, *described)
+        self._calls += 1
+        self._thread, self._schedule, self.step = threading.get_ident(), schedule, NONE
+        self.move(PREPARING, NONE, NONE, NONE)
+        return self._end
+
+    def move(self, phase: int, kind: int, stage: int, microbatch: int) -> None:
+        self.phase, self._action = phase, (kind, stage, microbatch)
+        self._recorder.mark(self._calls, phase, self.step, kind, stage, microbatch)
+
+    def run(self, kind: int, stage: int, microbatch: int) -> After:
+        self.move(RUNNING, kind, stage, microbatch)
+        return self.done
+
+    def done(self, _result: Any = None, error: BaseException | None = None) -> None:
+        if error is None:
+            self.move(AFTER, *self._action)
+
+    def _end(self, _result: Any, error: BaseException | None) -> None:
+        self._thread = self._schedule = None
+        if error is None:
+            self._recorder.mark(self._calls, FINISHED, NONE, NONE, NONE, NONE)
+        else:
+            self._recorder.mark(self._calls, self.phase, self.step, *self._action, True)
+
+    def _mute(self) -> After:
+        def unmute(_result: Any, _error: BaseException | None) -> None:
+            self._is_muted = False
+
+        self._is_muted = True
+        return unmute
