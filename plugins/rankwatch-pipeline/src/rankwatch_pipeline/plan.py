@@ -36,7 +36,7 @@ class Plan:
 class Place(NamedTuple):
     """The numbers of a bookmark. What is not known is `kinds.NONE`."""
 
-    call: int
+    iteration: int
     """How many times the process has begun a schedule."""
     phase: int
     step: int

@@ -28,16 +28,17 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
     blamed = frozenset(verdict.culprits)
     culprits = sorted((one for one in members if one.rank in blamed), key=lambda one: not one.is_inside)
     focus = culprits[0] if culprits else anchor
-    differences = flaws.disagreements(members, anchor.call)
+    differences = flaws.disagreements(members, anchor.iteration)
     errors = () if differences else flaws.errors(members)
     sizes = f"{plan.stages:,} stages, {plan.microbatches:,} microbatches"
-    lines = [f"{plan.schedule} on {ranks(anchor.pipeline)}, call {anchor.call:,}: {sizes}."]
+    lines = [f"{plan.schedule} on {ranks(anchor.pipeline)}, iteration {anchor.iteration:,}: {sizes}."]
     lines += [wording.sentence(snapshot, one) for one in culprits[:_MOST_SENTENCES] or [anchor]]
     lines += differences
     if errors:
         own_numbers = "" if anchor.pipeline == tuple(range(len(members))) else ", by ranks within the pipeline"
         lines.append(f"The schedule itself has {len(errors):,} error{'s' * (len(errors) > 1)}{own_numbers}:")
         lines += [f"- {error}" for error in errors[:_MOST_ERRORS_SHOWN]]
+    lines.append("Where each rank is, marked with > or, for a culprit, with !:")
     facts = {
         "schedule": plan.schedule,
         "stages": plan.stages,
@@ -88,8 +89,8 @@ def _table(members: Sequence[Position], focus: Position, anchor: Position, blame
     rows, marked, at_fault = table.build({one.rank: one.cells for one in shown}, steps, *marks)
     if any(one.action and one.step is None for one in shown):
         rows += (("at", *(one.action or "" for one in shown)),)
-    if len({one.call for one in shown if one.plan}) > 1:
-        rows += (("call", *(f"{one.call:,}" if one.plan else "" for one in shown)),)
+    if len({one.iteration for one in shown if one.plan}) > 1:
+        rows += (("iteration", *(f"{one.iteration:,}" if one.plan else "" for one in shown)),)
     rows += (("state", *map(wording.status, shown)),)
     unplaced = blamed - {rank for rank, _ in places}
     at_fault += tuple((len(rows) - 1, column) for column, one in enumerate(shown, 1) if one.rank in unplaced)

@@ -26,9 +26,9 @@ _SETTINGS: dict[str, Callable[[Plan], object]] = {
 }
 
 
-def disagreements(members: Sequence[Position], call: int | None) -> list[str]:
-    """Among the ranks that are in one call of the schedule. In another they may rightly run another."""
-    plans = [(one.rank, one.plan) for one in members if one.plan and one.call == call]
+def disagreements(members: Sequence[Position], iteration: int | None) -> list[str]:
+    """Among the ranks that are in one iteration. In another they may rightly run another."""
+    plans = [(one.rank, one.plan) for one in members if one.plan and one.iteration == iteration]
     lines = []
     for what, describe in _SETTINGS.items():
         sides: dict[object, list[int]] = {}
@@ -41,8 +41,10 @@ def disagreements(members: Sequence[Position], call: int | None) -> list[str]:
 
 
 def errors(members: Sequence[Position]) -> tuple[Problem, ...]:
-    """Only where every rank is known to run a list of actions, in the same call."""
-    plans = tuple(one.plan for one in members if one.plan and one.plan.is_program and one.call == members[0].call)
+    """Only where every rank is known to run a list of actions, in the same iteration."""
+    plans = tuple(
+        one.plan for one in members if one.plan and one.plan.is_program and one.iteration == members[0].iteration
+    )
     if [plan.row for plan in plans] != list(range(len(members))) or sum(len(one.cells) for one in members) > MOST_CELLS:
         return ()
     return _checked(plans)

@@ -22,7 +22,7 @@ class Position:
     rank: int
     state: str
     """One of `PHASES`; or else `unseen`, `not begun`, or `elsewhere` in another pipeline."""
-    call: int | None = None
+    iteration: int | None = None
     raised: bool = False
     step: int | None = None
     stage: int | None = None
@@ -38,7 +38,7 @@ class Position:
         return self.plan is not None and self.state != "finished"
 
     def facts(self) -> dict[str, object]:
-        names = ("rank", "call", "state", "raised", "step", "stage", "action", "kind", "microbatch")
+        names = ("rank", "iteration", "state", "raised", "step", "stage", "action", "kind", "microbatch")
         return {name: getattr(self, name) for name in names}
 
 
@@ -56,7 +56,7 @@ def position(snapshot: Snapshot, rank: int) -> Position:
     place = _located(place, cells)
     step, stage, microbatch = (None if n == NONE else n for n in (place.step, place.stage, place.microbatch))
     action, kind = (None, None) if place.kind == NONE else (_spell(place), kinds.NAMES[place.kind])
-    fields = (PHASES[place.phase], place.call, bool(place.has_raised), step, stage, action, kind, microbatch)
+    fields = (PHASES[place.phase], place.iteration, bool(place.has_raised), step, stage, action, kind, microbatch)
     return Position(rank, *fields, plan, cells, mark.ranks)
 
 

@@ -29,7 +29,7 @@ def sentence(snapshot: Snapshot, at: Position) -> str:
     state = snapshot.ranks[at.rank]
     verb = "raised" if at.raised else "ended" if state.ending else "is stopped" if state.stopped else "is"
     if not at.is_inside:
-        return f"Rank {at.rank} {verb} outside the schedule, after call {at.call:,} of it."
+        return f"Rank {at.rank} {verb} outside the schedule, after iteration {at.iteration:,}."
     if at.action is None:
         return f"Rank {at.rank} {verb} before its first action, {_preparation(at)}."
     step = "" if at.step is None else f"step {at.step}, "

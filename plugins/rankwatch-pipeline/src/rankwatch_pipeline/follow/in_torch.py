@@ -72,8 +72,7 @@ class _Follower:
         self._await(FORWARD, stage, fwd_chunk_id)
 
     def on_backward_input(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> None:
-        if stage.has_backward:
-            self._await(BACKWARD, stage, bwd_chunk_id)
+        self._await(BACKWARD, stage, bwd_chunk_id)
 
     def _await(self, kind: int, stage: Any, microbatch: int) -> None:
         """The other loops post a receive long before they need it."""
@@ -86,7 +85,7 @@ class _Follower:
     def on_backward(
         self, stage: Any, bwd_chunk_id: int = NONE, loss: object = None, full_backward: bool = True, *_: Any, **__: Any
     ) -> After | None:
-        return self._run(BACKWARD if full_backward else INPUT, stage, bwd_chunk_id) if stage.has_backward else None
+        return self._run(BACKWARD if full_backward else INPUT, stage, bwd_chunk_id)
 
     def on_weights(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:
         return self._run(WEIGHT, stage, bwd_chunk_id)

@@ -24,7 +24,7 @@ class Trail:
         self.phase = FINISHED
         self._recorder = recorder
         self._patches = patches
-        self._calls = 0
+        self._iteration = 0
         self._action = (NONE, NONE, NONE)
         self._thread: int | None = None
         self._schedule: object = None
@@ -53,14 +53,14 @@ class Trail:
             self._recorder.follow(TOPIC, None)
             return None
         self._recorder.follow(TOPIC, *described)
-        self._calls += 1
+        self._iteration += 1
         self._thread, self._schedule, self.step = threading.get_ident(), schedule, NONE
         self.move(PREPARING, NONE, NONE, NONE)
         return self._end
 
     def move(self, phase: int, kind: int, stage: int, microbatch: int) -> None:
         self.phase, self._action = phase, (kind, stage, microbatch)
-        self._recorder.mark(self._calls, phase, self.step, kind, stage, microbatch)
+        self._recorder.mark(self._iteration, phase, self.step, kind, stage, microbatch)
 
     def run(self, kind: int, stage: int, microbatch: int) -> After:
         self.move(RUNNING, kind, stage, microbatch)
@@ -73,9 +73,9 @@ class Trail:
     def _end(self, _result: Any, error: BaseException | None) -> None:
         self._thread = self._schedule = None
         if error is None:
-            self._recorder.mark(self._calls, FINISHED, NONE, NONE, NONE, NONE)
+            self._recorder.mark(self._iteration, FINISHED, NONE, NONE, NONE, NONE)
         else:
-            self._recorder.mark(self._calls, self.phase, self.step, *self._action, True)
+            self._recorder.mark(self._iteration, self.phase, self.step, *self._action, True)
 
     def _mute(self) -> After:
         def unmute(_result: Any, _error: BaseException | None) -> None:

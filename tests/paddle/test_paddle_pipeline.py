@@ -1,0 +1,59 @@
+"""fleet's pipeline: on gloo, which runs it on two ranks only, and on more against the stand-in for NCCL."""
+
+import pytest
+from paddles import JOBS, forked
+from pipelines import assert_explained
+from watched import KILL, assert_fault, assert_healthy, unwatched, watch
+
+JOB = JOBS / "pipelined.py"
+STANDIN = {"GPU": "standin"}
+slow = pytest.mark.slow
+
+
+@slow
+@pytest.mark.parametrize(
+    ("schedule", "ranks", "chunks", "microbatches", "env"),
+    [
+        ("PipelineParallel", 2, 1, 4, {}),
+        ("PipelineParallel", 3, 1, 2, STANDIN),
+        ("PipelineParallelWithInterleave", 3, 2, 6, STANDIN),
+        ("PipelineParallelWithInterleaveFthenB", 3, 2, 4, STANDIN),
+    ],
+)
+def test_journal_shows_the_true_stage_and_microbatch_throughout(tmp_path, schedule, ranks, chunks, microbatches, env):
+    run = watch(tmp_path, forked(ranks, JOB, chunks, microbatches), *KILL, env=env)
+    assert_healthy(run)
+    assert [told["schedule"] for told in run.told] == [schedule] * ranks
+    expected = {"forward": ["running", "F"], "loss": ["loss", "F"], "backward": ["running", "B"]}
+    for told in run.told:
+        assert len(told["audit"]) >= 3 * chunks * microbatches
+        for where, stage, microbatch, (*seen, cell) in told["audit"]:
+            assert seen == [*expected[where], stage, microbatch]
+            assert cell == (f"{stage}{seen[1]}{microbatch}" if chunks == 1 else None)
+
+
+@slow
+def test_watching_changes_no_loss(tmp_path):
+    plain = {told["rank"]: told["loss"] for told in unwatched(tmp_path, forked(2, JOB, 1, 4)).told}
+    assert {told["rank"]: told["loss"] for told in watch(tmp_path, forked(2, JOB, 1, 4)).told} == plain != {}
+
+
+def test_stage_that_raises_is_named(tmp_path):
+    run = watch(tmp_path, forked(2, JOB, 1, 4, "raises", "forward", 1, 2), *KILL)
+    assert_fault(run, "died", [1])
+    assert_explained(run.folder, run.err, schedule="PipelineParallel", stage=1, microbatch=2, step=4, raised=True)
+
+
+@slow
+def test_stage_that_stalls_is_named(tmp_path):
+    run = watch(tmp_path, forked(2, JOB, 1, 4, "sleeps", "backward", 0, 1), "--stall-after", 3, *KILL)
+    assert_fault(run, "stalled", [0], proven=False)
+    assert_explained(run.folder, run.err, action="0B1", step=4, state="running")
+
+
+@slow
+def test_virtual_stage_that_stalls_is_named_though_no_plan_is_known(tmp_path):
+    command = forked(3, JOB, 2, 6, "sleeps", "forward", 4, 3)
+    run = watch(tmp_path, command, "--stall-after", 3, *KILL, env=STANDIN)
+    assert_fault(run, "stalled", [1], proven=False)
+    assert_explained(run.folder, run.err, stages=6, stage=4, microbatch=3, step=None)

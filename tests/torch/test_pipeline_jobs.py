@@ -1,0 +1,161 @@
+"""Real torch pipelines under `rankwatch run`."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from nodes import Nodes
+from pipelines import assert_explained
+from watched import KILL, SUPPORT, assert_fault, assert_healthy, torchrun, unwatched, watch
+
+JOB = Path(__file__).parent / "jobs" / "pipelined.py"
+BUILT_IN = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
+IMPATIENT = ("--stall-after", "2", *KILL)
+slow = pytest.mark.slow
+
+
+def forked(*arguments, ranks=3):
+    """The import of torch's pipelining takes most of a job's time, so it is made once."""
+    start = "import runpy, sys, torch.distributed.pipelining; runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    return [sys.executable, "-c", start, SUPPORT / "fork_launcher.py", ranks, JOB, *arguments]
+
+
+def explained(run, **expected):
+    return assert_explained(run.folder, run.err, **expected)
+
+
+def digests(run):
+    return {(told.get("schedule"), told["rank"]): told["digest"] for told in run.told}
+
+
+def test_journal_shows_the_true_stage_and_microbatch_throughout_every_built_in_schedule(tmp_path):
+    run = watch(tmp_path, forked("healthy"), *KILL)
+    assert_healthy(run)
+    assert run.verdict["explanations"] == [] and "pipeline" not in run.verdict and len(run.told) == 3 * len(BUILT_IN)
+    allowed = {"forward": ("running", "F"), "loss": ("loss", "F"), "backward": ("running", "BIW")}
+    for told in run.told:
+        assert len(told["audit"]) >= 12
+        for where, stage, microbatch, (state, kind, *seen, cell) in told["audit"]:
+            assert (state, seen) == (allowed[where][0], [stage, microbatch]), told["schedule"]
+            assert kind in allowed[where][1] and f"{stage}{kind}{microbatch}" in cell
+
+
+@slow
+def test_watching_changes_no_gradient(tmp_path, each_recorder):
+    plain = digests(unwatched(tmp_path, forked("healthy")))
+    assert digests(watch(tmp_path, forked("healthy"))) == plain and len(plain) == 3 * len(BUILT_IN)
+
+
+def cases(default):
+    """The stage is rank 1's last."""
+    stages = dict.fromkeys(BUILT_IN[:2], 1) | dict.fromkeys(BUILT_IN[2:], 4)
+    return [pytest.param(name, stage, marks=() if name == default else slow) for name, stage in stages.items()]
+
+
+@pytest.mark.parametrize(("name", "stage"), cases("1F1B"))
+def test_stage_that_raises_is_named_with_its_own_exception_and_line(tmp_path, name, stage):
+    run = watch(tmp_path, forked("trapped", name, "raises", "forward", stage, 2), *KILL)
+    assert_fault(run, "died", [1])
+    assert "ValueError: a bad sample" in run.verdict["summary"] and run.lines[0].endswith("# !")
+    place = {"stage": stage, "microbatch": 2, "action": f"{stage}F2", "state": "running", "raised": True}
+    facts = explained(run, schedule=f"Schedule{name}", rank=1, iteration=2, **place)
+    assert [one["rank"] for one in facts["positions"]] == [0, 1, 2] and not facts["errors"]
+
+
+@pytest.mark.parametrize(("name", "stage"), cases("DualPipeV"))
+def test_stage_that_stalls_is_named_and_the_others_wait(tmp_path, name, stage):
+    run = watch(tmp_path, forked("trapped", name, "sleeps", "backward", stage, 2), *IMPATIENT)
+    assert_fault(run, "stalled", [1], proven=False)
+    facts = explained(run, schedule=f"Schedule{name}", stage=stage, microbatch=2, state="running", raised=False)
+    assert facts["kind"] in "BI" and facts["positions"][0]["state"] == "waiting"
+    assert len(run.verdict["explanations"][0]["marked"]) == 2
+
+
+@slow
+@pytest.mark.parametrize(("deed", "cause"), [("stops", "stalled"), ("holds_the_gil", "stalled"), ("is_killed", "died")])
+def test_rank_that_cannot_speak_is_placed_all_the_same(tmp_path, each_recorder, deed, cause):
+    run = watch(tmp_path, forked("trapped", "Interleaved1F1B", deed, "forward", 4, 3), *IMPATIENT)
+    assert (run.verdict["cause"], run.verdict["culprits"]) == (cause, [1])
+    explained(run, action="4F3", state="running", raised=False)
+
+
+@slow
+def test_loss_that_raises_under_torchrun(tmp_path):
+    run = watch(tmp_path, torchrun(3, JOB, "trapped", "1F1B", "raises", "loss", 2, 0), *KILL)
+    assert_fault(run, "died", [2])
+    explained(run, stage=2, microbatch=0, step=0, state="loss")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "culprit", "expected"),
+    [
+        ("lockstep", 3, 1, {"schedule": "PipelineScheduleMulti", "action": "1B1", "step": 6, "errors": []}),
+        ("raises_in_shape_inference", 3, 1, {"state": "preparing", "stage": 1, "microbatch": None}),
+        ("second_replica", 4, 3, {"rank": 3, "action": "3F4"}),
+    ],
+)
+def test_exception_in_other_places(tmp_path, scenario, ranks, culprit, expected):
+    run = watch(tmp_path, forked(scenario, ranks=ranks), *KILL)
+    assert_fault(run, "died", [culprit])
+    facts = explained(run, **expected)
+    assert [one["rank"] for one in facts["positions"]] == ([1, 3] if ranks == 4 else [0, 1, 2])
+
+
+@slow
+def test_rank_that_stalls_between_iterations_is_outside_the_schedule(tmp_path):
+    run = watch(tmp_path, forked("stalls_between_steps"), *IMPATIENT)
+    assert_fault(run, "stalled", [0], proven=False)
+    facts = explained(run, rank=0, state="finished", iteration=1, stage=None)
+    assert [(one["iteration"], one["action"]) for one in facts["positions"][1:]] == [(2, "1F0"), (2, "2F0")]
+
+
+@slow
+def test_fault_beside_the_pipeline_is_not_put_down_to_it(tmp_path):
+    run = watch(tmp_path, forked("fails_after_the_pipeline"), *KILL)
+    assert_fault(run, "died", [1])
+    assert not run.verdict["explanations"] and "Schedule" not in run.verdict["summary"]
+
+
+@slow
+def test_hang_from_a_wrong_file_shows_the_error_in_the_file(tmp_path):
+    run = watch(tmp_path, forked("deadlocking_file"), *IMPATIENT)
+    assert run.verdict["cause"] == "deadlock"
+    facts = explained(run, state="waiting")
+    assert [(error["code"], error["action"]) for error in facts["errors"]] == [("cycle", "0B0"), ("cycle", "1F1")]
+
+
+@slow
+def test_ranks_that_disagree_on_the_microbatches_are_told_so(tmp_path):
+    run = watch(tmp_path, forked("fewer_microbatches"), *IMPATIENT)
+    assert "disagree on the number of microbatches: 6 on ranks 0, 2; 5 on rank 1." in run.err
+
+
+@slow
+def test_rank_that_moves_through_its_plan_without_a_message_is_not_stalled(tmp_path):
+    assert_healthy(watch(tmp_path, forked("slow_weights"), *IMPATIENT))
+
+
+@slow
+def test_schedule_that_cannot_be_read_costs_one_warning_and_nothing_else(tmp_path):
+    plain = digests(unwatched(tmp_path, forked("odd_subclass")))
+    run = watch(tmp_path, forked("odd_subclass"))
+    assert (run.status, run.verdict["cause"], digests(run)) == (0, "none", plain) and len(plain) == 3
+    assert len(run.warnings) == 1 and "Schedule1F1B is not followed" in run.warnings[0]
+
+
+@slow
+@pytest.mark.parametrize(("deed", "cause"), [("raises", "died"), ("sleeps", "stalled")])
+def test_each_rank_under_a_watcher_of_its_own(tmp_path, deed, cause):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    command = [sys.executable, JOB, "trapped", "LoopedBFS", deed, "forward", 4, 3]
+    with Nodes(tmp_path) as nodes:
+        for rank in range(3):
+            nodes.start(command, "--stall-after", "8", *KILL, env={**world, "RANK": str(rank)})
+        nodes.wait()
+        nodes.assert_verdict(cause, [1], proven=cause == "died", seen=3)
+        facts = assert_explained(nodes.folder, "".join(run.err for run in nodes.runs), action="4F3", state="running")
+        assert all(one["action"] for one in facts["positions"])
+        assert all("stage 4, forward of microbatch 3" in run.err for run in nodes.runs)
