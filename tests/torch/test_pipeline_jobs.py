@@ -133,6 +133,12 @@ def test_ranks_that_disagree_on_the_microbatches_are_told_so(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_waits_that_outlast_the_limit_raise_no_alarm_while_the_pipeline_moves(tmp_path, name):
+    assert_healthy(watch(tmp_path, forked("slow_stages", name), *IMPATIENT))
+
+
+@slow
 def test_rank_that_moves_through_its_plan_without_a_message_is_not_stalled(tmp_path):
     assert_healthy(watch(tmp_path, forked("slow_weights"), *IMPATIENT))
 

@@ -123,6 +123,12 @@ def healthy(rank):
         tell(schedule=name, rank=rank, digest=pipeline.digest(), audit=audit.entries)
 
 
+def slow_stages(rank):
+    """An iteration takes much longer than --stall-after, and no action does."""
+    Pipeline(sys.argv[2], lambda where, *_: time.sleep(0.4 * (where == "forward"))).step()
+    dist.barrier()
+
+
 def slow_weights(rank):
     """Rank 0 ends with weight backwards, which send nothing, while the others wait for it in the barrier."""
     pipeline = from_rows(

@@ -43,7 +43,7 @@ def spell_labels(labels: Mapping[str, object]) -> str:
 
 def grid(rows: Sequence[Sequence[str]], marked: Collection[Cell] = (), blamed: Collection[Cell] = ()) -> list[str]:
     """Aligned lines, with `>` before each marked cell and `!` before each blamed one."""
-    signs = {**dict.fromkeys(marked, ">"), **dict.fromkeys(blamed, "!")}
+    signs = {(y, x): sign for sign, cells in ((">", marked), ("!", blamed)) for y, x in cells}
     widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
     return [
         " ".join(f"{signs.get((y, x), ' ')} {cell:{widths[x]}}" for x, cell in enumerate(row))[2:].rstrip()

@@ -90,7 +90,12 @@ class Explanation:
     """Plain values, which verdict.json holds under the name of the topic."""
 
     def __post_init__(self) -> None:
-        json.dumps(vars(self))  # so that a value which cannot be stored fails in its plugin, and not in the report
+        """What cannot be shown or stored must fail in its plugin, and not in a report."""
+        texts = (self.topic, self.brief, *self.lines, *(cell for row in self.table for cell in row))
+        cells = (*self.marked, *self.blamed)
+        if not all(isinstance(text, str) for text in texts) or any([*map(type, cell)] != [int, int] for cell in cells):
+            raise TypeError("an explanation's texts must be strings, and its marks pairs of a row and a column")
+        object.__setattr__(self, "facts", json.loads(json.dumps(dict(self.facts), allow_nan=False)))
 
 
 @dataclass(frozen=True)
