@@ -35,7 +35,8 @@ def test_journal_shows_the_true_stage_and_microbatch_throughout(tmp_path, schedu
 @slow
 def test_watching_changes_no_loss(tmp_path):
     plain = {told["rank"]: told["loss"] for told in unwatched(tmp_path, forked(2, JOB, 1, 4)).told}
-    assert {told["rank"]: told["loss"] for told in watch(tmp_path, forked(2, JOB, 1, 4)).told} == plain != {}
+    assert {told["rank"]: told["loss"] for told in watch(tmp_path, forked(2, JOB, 1, 4)).told} == plain
+    assert len(plain) == 2
 
 
 def test_stage_that_raises_is_named(tmp_path):

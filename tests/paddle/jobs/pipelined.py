@@ -35,8 +35,6 @@ def passing(where, stage, microbatch):
 
 def microbatch_of(batch):
     """Each sample's first number."""
-    if os.environ.get("GPU") == "standin":
-        sys.modules["paddle_standin"].synchronize()
     return int(batch.numpy()[0, 0])
 
 
@@ -60,6 +58,13 @@ def loss(output, target):
     return ((output - target) ** 2).mean()
 
 
+def synchronized(read):
+    """As on a GPU, the host waits for the stream before it reads a tensor."""
+    return lambda *arguments: (sys.modules["paddle_standin"].synchronize(), read(*arguments))[1]
+
+
+for name in ("item", "numpy", "tolist") if os.environ.get("GPU") == "standin" else ():
+    setattr(paddle.Tensor, name, synchronized(getattr(paddle.Tensor, name)))
 os.environ.setdefault("PADDLE_TRAINER_ENDPOINTS", ",".join(f"127.0.0.1:{rank + 1}" for rank in range(RANKS)))
 dist.ParallelEnv._device_id = 0  # PipelineLayer asks for it, and the CPU build has none
 strategy = fleet.DistributedStrategy()
@@ -67,7 +72,7 @@ strategy.hybrid_configs = {"pp_degree": RANKS, "pp_configs": {"use_batch_p2p_com
 strategy.pipeline_configs = {"accumulate_steps": MICROBATCHES, "micro_batch_size": 2}
 fleet.init(is_collective=True, strategy=strategy)
 layers = [LayerDesc(Layer, stage) for stage in range(RANKS * CHUNKS)]
-model = PipelineLayer(layers, num_stages=RANKS, loss_fn=loss, num_virtual_pipeline_stages=CHUNKS)
+model = PipelineLayer(layers, RANKS, loss_fn=loss, seg_method="layer:Layer", num_virtual_pipeline_stages=CHUNKS)
 optimizer = fleet.distributed_optimizer(paddle.optimizer.SGD(0.1, parameters=model.parameters()))
 model = fleet.distributed_model(model)
 batch = paddle.arange(MICROBATCHES, dtype="float32").repeat_interleave(2).unsqueeze(1).tile([1, WIDTH])
@@ -75,5 +80,4 @@ model.train_batch([batch, batch], optimizer)
 is_armed = True
 model.train_batch([batch, batch], optimizer)
 last = model.eval_batch([batch, batch], compute_loss=True)
-microbatch_of(batch)
-tell(rank=RANK, schedule=type(model).__name__, loss=float(last), audit=audit)
+tell(rank=RANK, schedule=type(model).__name__, loss=last.item(), audit=audit)

@@ -108,6 +108,6 @@ def _why(cell: str) -> str:
         if kinds.NUMBERS[match[2]] < kinds.PER_MICROBATCH:
             return f"lacks its microbatch, as in {match[1]}{match[2]}0"
         return f"takes no microbatch. Write {match[1]}{match[2]}"
-    if re.match("RANK|STEP|TIME|#", text):
+    if re.match("RANK|STEP|TIME|SEP=|[#`]", text):
         return "is no action. The file has no headings, labels or comments: its first row is rank 0"
     return "is no action. Write stage, kind and microbatch, as in 0F1, 0B1 or 0SEND_F1"

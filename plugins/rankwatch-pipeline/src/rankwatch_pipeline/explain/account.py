@@ -91,7 +91,7 @@ def _table(members: Sequence[Position], focus: Position, anchor: Position, blame
         rows += (("at", *(one.action or "" for one in shown)),)
     if len({one.iteration for one in shown if one.plan}) > 1:
         rows += (("iteration", *(f"{one.iteration:,}" if one.plan else "" for one in shown)),)
-    rows += (("state", *map(wording.status, shown)),)
+    rows += (("state", *("raised" if one.raised and one.rank in blamed else one.state for one in shown)),)
     unplaced = blamed - {rank for rank, _ in places}
     at_fault += tuple((len(rows) - 1, column) for column, one in enumerate(shown, 1) if one.rank in unplaced)
     return table.Table(rows, marked, at_fault)

@@ -37,11 +37,6 @@ def sentence(snapshot: Snapshot, at: Position) -> str:
     return f"Rank {at.rank} {verb} {lead.get(at.state, f'in {step}')}{_action(at)}."
 
 
-def status(at: Position) -> str:
-    """For the foot of a column. A rank whose wait has failed was waiting all the same."""
-    return "raised" if at.raised and at.state != "waiting" else at.state
-
-
 def _action(at: Position) -> str:
     what = "loss" if at.state == "loss" else kinds.MEANINGS[kinds.NUMBERS[at.kind or ""]]
     return f"{at.action}: stage {at.stage}, {what}{'' if at.microbatch is None else f' of microbatch {at.microbatch}'}"
