@@ -1,9 +1,13 @@
 """fleet's pipeline: on gloo, which runs it on two ranks only, and on more against the stand-in for NCCL."""
 
+import sys
+
 import pytest
 from paddles import JOBS, forked
 from pipelines import assert_explained
 from watched import KILL, assert_fault, assert_healthy, unwatched, watch
+
+from rankwatch_pipeline import private
 
 JOB = JOBS / "pipelined.py"
 STANDIN = {"GPU": "standin"}
@@ -17,7 +21,7 @@ slow = pytest.mark.slow
         ("PipelineParallel", 2, 1, 4, {}),
         ("PipelineParallel", 3, 1, 2, STANDIN),
         ("PipelineParallelWithInterleave", 3, 2, 6, STANDIN),
-        ("PipelineParallelWithInterleaveFthenB", 3, 2, 4, STANDIN),
+        ("PipelineParallelWithInterleaveFthenB", 3, 2, 3, STANDIN),
     ],
 )
 def test_journal_shows_the_true_stage_and_microbatch_throughout(tmp_path, schedule, ranks, chunks, microbatches, env):
@@ -37,6 +41,11 @@ def test_watching_changes_no_loss(tmp_path):
     plain = {told["rank"]: told["loss"] for told in unwatched(tmp_path, forked(2, JOB, 1, 4)).told}
     assert {told["rank"]: told["loss"] for told in watch(tmp_path, forked(2, JOB, 1, 4)).told} == plain
     assert len(plain) == 2
+
+
+def test_paddle_defines_each_function_that_is_watched():
+    for module, owner, function, _ in private.PADDLE_EVENTS:
+        assert callable(vars(getattr(sys.modules[module], owner))[function])
 
 
 def test_stage_that_raises_is_named(tmp_path):

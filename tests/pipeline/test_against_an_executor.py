@@ -5,7 +5,7 @@ from collections import Counter
 from random import Random
 
 import pytest
-from schedules import COMPUTING, Executor, mutated, placement, spelled, valid
+from random_schedules import COMPUTING, Executor, mutated, placement, spelled, valid
 
 from rankwatch_pipeline import check, load, timeline
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch import Bookmark, CommTask, RankState, Snapshot, State, Verdict, tools
+from rankwatch import Bookmark, CommTask, Ending, Frame, RankState, Snapshot, State, Verdict, tools
 from rankwatch_pipeline import kinds
 from rankwatch_pipeline.explain.plugin import rankwatch_explain
 from rankwatch_pipeline.plan import PHASES, Plan
@@ -74,6 +74,8 @@ def test_fault_while_no_rank_is_in_a_schedule_gets_no_explanation():
     assert explain(at(0, "finished"), caught).facts["raised"]
     went_on = replace(caught, tasks=(CommTask(1, "barrier", state=State.FINISHED, issued_at=6.0),))
     assert explain(at(0, "finished"), went_on) is None
+    raised_again = Ending(7.0, 1, stack=(Frame("/torch/distributed/pipelining/schedules.py", 1),))
+    assert explain(at(0, "finished"), replace(went_on, ending=raised_again)).facts["raised"]
 
 
 def test_settings_are_compared_only_within_one_iteration():

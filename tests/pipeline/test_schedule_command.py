@@ -91,6 +91,13 @@ def test_flag_that_cannot_be_obeyed_says_why(schedule, tmp_path, flags, words):
     assert status == 2 and words in output and (tmp_path / "plan.csv").read_text() == VALID
 
 
+def test_table_that_would_never_end_is_left_out_and_every_error_is_still_listed(schedule):
+    content = ",".join(["0F0"] * 3000) + "\n" + "".join(f"{rank}F0\n" for rank in range(1, 1000))
+    for command in ("check", "show"):
+        status, output = schedule(command, content)
+        assert status == 3 and "too large to print" in output and output.count("error: ") == 2999 + 1000
+
+
 def test_picture_has_a_box_for_each_action_and_keeps_a_files_name_as_text(schedule, tmp_path):
     assert schedule("show", VALID, "-o", "plan.svg", name="$\\oops<b>$.csv")[0] == 0
     picture = (tmp_path / "plan.svg").read_text()

@@ -144,11 +144,19 @@ def test_rank_that_moves_through_its_plan_without_a_message_is_not_stalled(tmp_p
 
 
 @slow
-def test_schedule_that_cannot_be_read_costs_one_warning_and_nothing_else(tmp_path):
-    plain = digests(unwatched(tmp_path, forked("odd_subclass")))
-    run = watch(tmp_path, forked("odd_subclass"))
+@pytest.mark.parametrize(("how", "words"), [("unreadable", "Schedule1F1B is not followed"), ("bug", "ZeroDivision")])
+def test_failure_of_the_plugin_costs_one_warning_and_nothing_else(tmp_path, how, words):
+    plain = digests(unwatched(tmp_path, forked("defeats_the_plugin", how)))
+    run = watch(tmp_path, forked("defeats_the_plugin", how))
     assert (run.status, run.verdict["cause"], digests(run)) == (0, "none", plain) and len(plain) == 3
-    assert len(run.warnings) == 1 and "Schedule1F1B is not followed" in run.warnings[0]
+    assert len(run.warnings) == 1 and words in run.warnings[0]
+
+
+@slow
+def test_random_schedules_that_the_checker_passes_give_the_right_gradients_in_torch(tmp_path):
+    run = watch(tmp_path, forked("random_files"), *KILL)
+    assert_healthy(run)
+    assert len(run.told) == 3 * 24
 
 
 @slow

@@ -1,9 +1,12 @@
 """Checking torch's own schedule objects."""
 
+import contextlib
 import sys
+from random import Random
 from types import SimpleNamespace
 
 import pytest
+from random_schedules import mutated, placement, spelled, valid
 from torch.distributed.pipelining import schedules
 
 from rankwatch_pipeline import BadInput, check, load, private, timeline
@@ -70,6 +73,26 @@ def test_files_go_both_ways_between_torch_and_the_checker(tmp_path, form):
     runtime = made(schedules._PipelineScheduleRuntime, 2, 4, 2)
     runtime._load_csv(tmp_path / "ours.csv", form)
     assert load(runtime) == load(schedule) and check(runtime)
+
+
+def test_torch_can_add_messages_to_what_passes_and_not_to_what_has_a_cycle(tmp_path):
+    outcomes = []
+    for seed in range(150):
+        random = Random(seed)
+        owners = placement(random, 3)
+        cells = spelled(mutated(random, valid(random, owners, 3, comms=False), len(owners), 3))
+        cells = [[cell for cell in row if "REDUCE" not in cell] for row in cells]
+        result = check(cells, stages=len(owners), microbatches=3)
+        (tmp_path / "plan.csv").write_text(result.schedule.to_csv())
+        runtime = made(schedules._PipelineScheduleRuntime, 3, 3)
+        runtime._num_stages = len(owners)
+        if result.schedule.has_comms or {error.code for error in result.errors} - {"cycle"}:
+            continue
+        with contextlib.nullcontext() if result else pytest.raises(AssertionError, match="Malformed"):
+            runtime._load_csv(tmp_path / "plan.csv")
+            assert check(runtime), seed
+        outcomes.append(result.ok)
+    assert min(map(outcomes.count, (True, False))) >= 5
 
 
 def test_schedule_on_the_base_classs_loop_is_checked_in_lockstep(tmp_path):

@@ -58,13 +58,10 @@ def loss(output, target):
     return ((output - target) ** 2).mean()
 
 
-def synchronized(read):
-    """As on a GPU, the host waits for the stream before it reads a tensor."""
-    return lambda *arguments: (sys.modules["paddle_standin"].synchronize(), read(*arguments))[1]
-
-
-for name in ("item", "numpy", "tolist") if os.environ.get("GPU") == "standin" else ():
-    setattr(paddle.Tensor, name, synchronized(getattr(paddle.Tensor, name)))
+if standin := sys.modules.get("paddle_standin"):
+    # The layers compute on the host, so it has to wait for what a GPU's kernels would.
+    launch = standin._launch
+    standin._launch = lambda *arguments: (launch(*arguments), standin.synchronize())
 os.environ.setdefault("PADDLE_TRAINER_ENDPOINTS", ",".join(f"127.0.0.1:{rank + 1}" for rank in range(RANKS)))
 dist.ParallelEnv._device_id = 0  # PipelineLayer asks for it, and the CPU build has none
 strategy = fleet.DistributedStrategy()

@@ -7,13 +7,17 @@ import os
 import signal
 import sys
 import time
+from random import Random
 
+import random_schedules as generated
 import torch
 import torch.distributed as dist
 from pipelines import own_position, tell
 from scenario import play
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, schedules
+
+from rankwatch_pipeline import check
 
 BUILT_IN = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 MICROBATCHES = 6
@@ -77,7 +81,8 @@ class Layer(nn.Module):
 class Pipeline:
     def __init__(self, name, trap=None, *, group=None, microbatches=MICROBATCHES, held=None, count=None):
         rank, size = dist.get_rank(group), dist.get_world_size(group)
-        self.trap, self.microbatches = trap or Trap(), microbatches
+        self.trap = trap or Trap()
+        self.batch = torch.arange(float(microbatches)).repeat_interleave(2)[:, None].repeat(1, WIDTH)
         is_single = name in BUILT_IN[:2]
         held = held or ([rank] if is_single else [rank, 2 * size - 1 - rank if "V" in name else size + rank])
         self.count = count or size * len(held)
@@ -91,9 +96,8 @@ class Pipeline:
         return nn.functional.mse_loss(output, target)
 
     def step(self, method="step"):
-        batch = torch.arange(float(self.microbatches)).repeat_interleave(2)[:, None].repeat(1, WIDTH)
         first, last = (any(getattr(stage, end) for stage in self.stages) for end in ("is_first", "is_last"))
-        getattr(self.schedule, method)(*[batch] * first, target=batch if last else None)
+        getattr(self.schedule, method)(*[self.batch] * first, target=self.batch if last else None)
 
     def fail(self):
         self.step()
@@ -148,7 +152,7 @@ def from_rows(rows, form="compute_only", name="_PipelineScheduleRuntime", trap=N
     path = f"schedule-{dist.get_rank()}.csv"
     with open(path, "w") as file:
         file.writelines(",".join(row) + "\n" for row in rows)
-    held = [sorted({int(cell[0]) for cell in row if cell}) for row in rows]
+    held = [sorted({int(cell.lstrip("(")[0]) for cell in row if cell}) for row in rows]
     count = sum(map(len, held))
     pipeline = Pipeline(name, trap, microbatches=microbatches, held=held[dist.get_rank()], count=count)
     pipeline.schedule._load_csv(path, form)
@@ -203,9 +207,33 @@ def second_replica(rank):
     dist.barrier()
 
 
-def odd_subclass(rank):
+def random_files(rank):
+    """Whatever the checker passes must give the gradients of the model in one piece."""
+    for seed in range(24):
+        random, microbatches, comms = Random(seed), 3, bool(seed % 2)
+        owners = generated.placement(random, 3)
+        rows = generated.valid(random, owners, microbatches, comms)
+        for _ in range(60):
+            changed = generated.mutated(random, rows, len(owners), microbatches)
+            rows = changed if check(generated.spelled(changed), stages=len(owners), microbatches=microbatches) else rows
+        cells = [[c for c in row if c and (comms or "REDUCE" not in c)] for row in generated.spelled(rows)]
+        pipeline = from_rows(cells, "compute_comms" if comms else "compute_only", microbatches=microbatches)
+        pipeline.schedule.scale_grads = False
+        pipeline.step()
+        whole = nn.Sequential(*(Layer(stage, Trap()) for stage in range(len(owners))))
+        for part in pipeline.batch.chunk(microbatches):
+            nn.functional.mse_loss(whole(part), part).backward()
+        for stage in pipeline.stages:
+            torch.testing.assert_close(stage.submod.linear.weight.grad, whole[stage.stage_index].linear.weight.grad)
+        tell(rank=rank, seed=seed)
+
+
+def defeats_the_plugin(rank):
     pipeline = Pipeline("1F1B")
-    del pipeline.schedule.pipeline_order
+    if sys.argv[2] == "unreadable":
+        del pipeline.schedule.pipeline_order
+    elif "RANKWATCH_SPOOL" in os.environ:
+        sys.modules["rankwatch_pipeline.follow.trail"].Trail.run = lambda *_: 1 / 0
     pipeline.step()
     tell(rank=rank, digest=pipeline.digest())
 

@@ -114,9 +114,11 @@ def show(result: Result, as_json: bool, output: str | None, cost: dict[str, floa
             json.dumps({**result.to_dict(), **{name: getattr(timeline, name, None) for name in names}}, indent=2)
         )
         return
-    cells = table.build({rank: plan.row(rank) for rank in shown_ranks}, shown_steps, blamed=result.places)
+    cells = ["The table is too large to print. Choose a part with --ranks and --steps."]
+    if len(shown_ranks) * len(shown_steps) <= table.MOST_CELLS:
+        cells = table.build({rank: plan.row(rank) for rank in shown_ranks}, shown_steps, blamed=result.places).lines()
     figures = summary.lines(timeline, shown_ranks) if timeline else ["A schedule with errors has no timeline."]
-    blocks = ([plan.headline], cells.lines(), result.findings, figures)
+    blocks = ([plan.headline], cells, result.findings, figures)
     click.echo("\n\n".join("\n".join(block) for block in blocks if block))
 
 

@@ -45,8 +45,10 @@ PADDLE_EVENTS: tuple[Event, ...] = (
     (PADDLE_MESSAGES, "P2pHelper", "send_backward", "backward_output"),
 )
 
-DISPENSABLE = ("shapes", "reduce", "loss", "wait")
-"""Events that only sharpen a place. A release that lacks their functions is followed without them."""
+NEEDED = ("forward", "backward", "weights")
+"""The other events only sharpen a place, and a release that lacks their functions is followed without them."""
+
+SCHEDULE_FILES = ("/pipelining/schedules.py", "/meta_parallel/pipeline_parallel.py")
 
 
 class Loop(enum.Enum):

@@ -10,6 +10,8 @@ from rankwatch.text import grid
 Place = tuple[int, int]
 """A rank and a step."""
 
+MOST_CELLS = 2_000_000
+
 _GAP = "..."
 
 
@@ -30,7 +32,7 @@ def build(
     cells: Mapping[int, Sequence[str]], steps: Iterable[int], marked: Iterable[Place] = (), blamed: Iterable[Place] = ()
 ) -> Table:
     """`cells` has a row for each rank to show. Steps that are left out between others become one line of dots."""
-    rows = [("step", *(f"rank {rank}" for rank in cells))]
+    rows = [("step" if any(cells.values()) else "", *(f"rank {rank}" for rank in cells))]
     lines: dict[int, int] = {}
     for step in sorted(steps):
         if lines and step - 1 not in lines:

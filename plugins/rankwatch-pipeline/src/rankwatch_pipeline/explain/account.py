@@ -12,6 +12,7 @@ from rankwatch_pipeline import table
 from rankwatch_pipeline.explain import flaws, wording
 from rankwatch_pipeline.explain.positions import Position, position
 from rankwatch_pipeline.plan import TOPIC
+from rankwatch_pipeline.private import SCHEDULE_FILES
 
 _MOST_COLUMNS = 6
 _MOST_SENTENCES = 3
@@ -38,7 +39,7 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
         own_numbers = "" if anchor.pipeline == tuple(range(len(members))) else ", by ranks within the pipeline"
         lines.append(f"The schedule itself has {len(errors):,} error{'s' * (len(errors) > 1)}{own_numbers}:")
         lines += [f"- {error}" for error in errors[:_MOST_ERRORS_SHOWN]]
-    lines.append("Where each rank is, marked with > or, for a culprit, with !:")
+    lines.append("Each rank's place (! a culprit, > another rank):")
     facts = {
         "schedule": plan.schedule,
         "stages": plan.stages,
@@ -72,9 +73,12 @@ def _anchor(verdict: Verdict, snapshot: Snapshot) -> Position | None:
 def _is_past(snapshot: Snapshot, at: Position) -> bool:
     """It caught what the schedule raised, and has gone on to other calls."""
     state = snapshot.ranks[at.rank]
+    fatal = state.ending.stack if state.ending else ()
+    if not at.raised or any(frame.file.endswith(SCHEDULE_FILES) for frame in fatal):
+        return False
     since = state.bookmark.moved_at if state.bookmark else 0.0
     later = (task for task in reversed(state.tasks) if task.issued_at > since and task.op != "destroy")
-    return at.raised and any(task.state is State.FINISHED for task in later)
+    return any(task.state is State.FINISHED for task in later)
 
 
 def _table(members: Sequence[Position], focus: Position, anchor: Position, blamed: frozenset[int]) -> table.Table:

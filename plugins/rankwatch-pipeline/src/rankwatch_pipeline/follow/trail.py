@@ -10,7 +10,7 @@ from typing import Any
 from rankwatch.record import After, Patches, Recorder
 from rankwatch_pipeline.kinds import NONE
 from rankwatch_pipeline.plan import AFTER, FINISHED, PREPARING, RUNNING, TOPIC
-from rankwatch_pipeline.private import DISPENSABLE, Event
+from rankwatch_pipeline.private import NEEDED, Event
 
 Described = tuple[str, Sequence[int]]
 """A plan's text, and the global ranks of its pipeline."""
@@ -29,12 +29,16 @@ class Trail:
         self._thread: int | None = None
         self._schedule: object = None
         self._is_muted = False
+        self._lacking = ""
+        """It is said only once a schedule runs: every job of Paddle's imports its pipelines."""
 
     def observe_all(self, events: Iterable[Event], follower: object) -> None:
         for module, owner, function, event in events:
-            home = getattr(sys.modules[module], owner) if owner else sys.modules[module]
-            if function in vars(home) or event not in DISPENSABLE:
+            home = getattr(sys.modules.get(module), owner, None) if owner else sys.modules.get(module)
+            if function in getattr(home, "__dict__", ()):
                 self._patches.wrap(home, function, self._recorder.around(getattr(follower, f"on_{event}")))
+            elif event in NEEDED:
+                self._lacking = f"this release has no {owner}.{function}"
 
     @property
     def is_live(self) -> bool:
@@ -44,11 +48,13 @@ class Trail:
     def begin(self, schedule: object, describe: Callable[[], Described | None]) -> After | None:
         if self._thread is not None:
             return self._mute() if self.is_live and schedule is not self._schedule else None
+        described, obstacle = None, self._lacking
         try:
-            described = describe() if self._recorder.joined else None
+            described = describe() if self._recorder.joined and not obstacle else None
         except (AttributeError, LookupError, TypeError) as error:
-            self._recorder.warn(f"{type(schedule).__name__} is not followed ({error!r}); verdicts will name no stage")
-            described = None
+            obstacle = f"{type(error).__name__}: {error}"
+        if obstacle:
+            self._recorder.warn(f"{type(schedule).__name__} is not followed ({obstacle}); verdicts will name no stage")
         if described is None:
             self._recorder.follow(TOPIC, None)
             return None

@@ -79,6 +79,8 @@ class Result:
             ranks = range(self.schedule.ranks) if self.schedule.ranks <= _MOST_RANKS else sorted(dict(places))
             steps = {step for _, step in places}
             steps |= table.around(steps, _REACH, self.schedule.steps)
-            marked = table.build({rank: self.schedule.row(rank) for rank in ranks}, steps, blamed=places)
-            lines += ["", *(f"  {line}" for line in marked.lines())]
+            marked = ["The table is too large to print. `rankwatch schedule show --ranks --steps` shows a part."]
+            if len(ranks) * len(steps) <= table.MOST_CELLS:
+                marked = table.build({rank: self.schedule.row(rank) for rank in ranks}, steps, blamed=places).lines()
+            lines += ["", *(f"  {line}" for line in marked)]
         return "\n".join(lines)
