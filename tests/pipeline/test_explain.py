@@ -45,6 +45,12 @@ def test_rank_between_the_parts_of_an_overlap_waits_for_the_second():
     assert (facts["state"], facts["action"], facts["step"]) == ("waiting", "1B0", 1)
 
 
+def test_rank_at_its_last_send_has_only_its_sends_to_wait_for():
+    rows = ("0F0,0SEND_F0,0RECV_B0,0B0", "1RECV_F0,1F0,1B0,1SEND_B0")
+    found = explain(at(0, "running", "0SEND_F0", step=1, rows=rows), at(1, "running", "1SEND_B0", step=3, rows=rows))
+    assert [one["state"] for one in found.facts["positions"]] == ["running", "after"]
+
+
 @pytest.mark.parametrize(
     ("culprit", "state"),
     [

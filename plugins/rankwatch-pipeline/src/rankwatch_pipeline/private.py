@@ -18,9 +18,8 @@ Event = tuple[str, str, str, str]
 TORCH_EVENTS: tuple[Event, ...] = (
     (TORCH_SCHEDULES, "PipelineScheduleSingle", "step", "step"),
     (TORCH_SCHEDULES, "PipelineScheduleMulti", "step", "step"),
-    (TORCH_SCHEDULES, "_PipelineSchedule", "_maybe_compute_loss", "loss"),
+    (TORCH_SCHEDULES, "_PipelineSchedule", "_compute_loss", "loss"),
     (TORCH_SCHEDULES, "", "_get_profiler_function_name", "action"),
-    (TORCH_SCHEDULES, "", "_wait_batch_p2p", "wait"),
     (TORCH_STAGES, "PipelineStage", "_prepare_forward_infra", "shapes"),
     (TORCH_STAGES, "PipelineStage", "_prepare_backward_infra", "shapes"),
     (TORCH_STAGES, "_PipelineStageBase", "get_fwd_recv_ops", "forward_input"),

@@ -13,6 +13,7 @@ from rankwatch_pipeline.kinds import NONE
 from rankwatch_pipeline.plan import AFTER, FORMAT, PHASES, TOPIC, WAITING, Place, Plan
 
 _MOST_PLANS = 512
+_AT_ONCE = (kinds.SEND_F, kinds.SEND_B, kinds.RESHARD)
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,16 @@ def _spell(place: Place) -> str:
 
 
 def _located(place: Place, cells: tuple[str, ...]) -> Place:
-    """Only torch's runtime counts steps. And between the parts of an overlap, a rank waits for the next one's input."""
+    """Only torch's runtime counts steps, and it gives no word as it begins two of its waits."""
     if place.kind == NONE:
         return place
     action = _spell(place)
     if place.step not in range(len(cells)):
         return place._replace(step=cells.index(action) if action in cells else NONE)
+    if place.step == len(cells) - 1 and place.kind in _AT_ONCE:  # for all its sends, after its last action
+        return place._replace(phase=AFTER)
     parts = cells[place.step].removesuffix(kinds.OVERLAP).strip("()").split(";")
     if place.phase == AFTER and action in parts[:-1] and (following := kinds.parse(parts[parts.index(action) + 1])):
-        return place._replace(phase=WAITING, stage=following[0], kind=following[1], microbatch=following[2])
+        stage, kind, microbatch = following  # for the input of an overlap's next part
+        return place._replace(phase=WAITING, stage=stage, kind=kind, microbatch=microbatch)
     return place

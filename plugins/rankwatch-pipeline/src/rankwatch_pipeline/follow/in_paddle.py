@@ -10,7 +10,7 @@ from rankwatch.record import After
 from rankwatch_pipeline import kinds, private
 from rankwatch_pipeline.follow.trail import Described, Trail
 from rankwatch_pipeline.kinds import BACKWARD, FORWARD
-from rankwatch_pipeline.plan import AFTER, LOSS, WAITING, Plan
+from rankwatch_pipeline.plan import AFTER, LOSS, RUNNING, WAITING, Plan
 
 
 def install(trail: Trail) -> None:
@@ -50,7 +50,7 @@ class _Follower:
             return None
         stage = self._stage(model)
         self._begun[kind, stage] += 1
-        return self._trail.run(kind, stage, self._begun[kind, stage] - 1)
+        return self._trail.move(RUNNING, kind, stage, self._begun[kind, stage] - 1)
 
     def on_loss(self, model: Any, /, *_: object, **__: object) -> None:
         if self._trail.is_live and (stage := self._stage(model)) == self._seat.stages - 1:
@@ -70,7 +70,7 @@ class _Follower:
         self._exchange(AFTER, BACKWARD)
 
     def _exchange(self, phase: int, kind: int) -> None:
-        if self._seat.is_plain and self._trail.is_live:
+        if self._seat.is_plain:
             stage = self._seat.row
             self._trail.move(phase, kind, stage, self._begun[kind, stage] - (phase == AFTER))
 

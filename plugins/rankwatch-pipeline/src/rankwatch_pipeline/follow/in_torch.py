@@ -23,8 +23,8 @@ def install(trail: Trail) -> None:
 class _Follower:
     def __init__(self, trail: Trail) -> None:
         self._trail = trail
-        self._loop: Loop | None = None
-        self._last_step = NONE
+        self._receives_late = False
+        """The loop posts a receive only when it needs the data. The others do so long before."""
         self._customised: set[str] = set()
         self._texts: deque[tuple[object, list[object], str]] = deque(maxlen=_MOST_REMEMBERED)
 
@@ -32,11 +32,11 @@ class _Follower:
         return self._trail.begin(schedule, lambda: self._describe(schedule))
 
     def _describe(self, schedule: Any) -> Described:
-        self._loop = loop = private.loop_of(schedule)
+        loop = private.loop_of(schedule)
         row, ranks = private.seat(schedule)
         actions = private.order(schedule).get(row, ())
         stages, microbatches, _ = private.sizes(schedule)
-        self._last_step, self._customised = len(actions) - 1, private.customised(schedule)
+        self._receives_late, self._customised = loop is Loop.SINGLE, private.customised(schedule)
         lockstep = private.is_lockstep(schedule)
         settings = (type(schedule).__name__, stages or 0, microbatches or 0, row)
         manner = (private.has_backward(schedule), loop is Loop.RUNTIME or lockstep, lockstep)
@@ -51,8 +51,7 @@ class _Follower:
         return next((text for known, listed, text in self._texts if known == key and listed == actions), None)
 
     def on_shapes(self, stage: Any, /, *_: object, **__: object) -> None:
-        if self._trail.is_live:
-            self._trail.move(PREPARING, NONE, stage.stage_index, NONE)
+        self._trail.move(PREPARING, NONE, stage.stage_index, NONE)
 
     def on_action(self, action: Any) -> None:
         if self._trail.is_live:
@@ -62,44 +61,27 @@ class _Follower:
             self._trail.step += 1
             self._trail.move(WAITING if waits else RUNNING, kind, stage, NONE if microbatch is None else microbatch)
 
-    def on_wait(self, *_: object, **__: object) -> None:
-        """After its last action, the runtime waits for all its sends."""
-        trail = self._trail
-        if trail.step == self._last_step and trail.phase == RUNNING and self._loop is Loop.RUNTIME and trail.is_live:
-            trail.done()
-
     def on_forward_input(self, stage: Any, fwd_chunk_id: int = NONE, *_: object, **__: object) -> None:
-        self._await(FORWARD, stage, fwd_chunk_id)
+        if self._receives_late:
+            self._trail.move(WAITING, FORWARD, stage.stage_index, fwd_chunk_id)
 
     def on_backward_input(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> None:
-        self._await(BACKWARD, stage, bwd_chunk_id)
-
-    def _await(self, kind: int, stage: Any, microbatch: int) -> None:
-        """The other loops post a receive long before they need it."""
-        if self._loop is Loop.SINGLE and self._trail.is_live:
-            self._trail.move(WAITING, kind, stage.stage_index, microbatch)
+        if self._receives_late:
+            self._trail.move(WAITING, BACKWARD, stage.stage_index, bwd_chunk_id)
 
     def on_forward(self, stage: Any, fwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:
-        return self._run(FORWARD, stage, fwd_chunk_id)
+        return self._trail.move(RUNNING, FORWARD, stage.stage_index, fwd_chunk_id)
+
+    def on_loss(self, *_: object, **__: object) -> After | None:
+        return self._trail.move(LOSS, *self._trail.action)
 
     def on_backward(
         self, stage: Any, bwd_chunk_id: int = NONE, loss: object = None, full_backward: bool = True, *_: Any, **__: Any
     ) -> After | None:
-        return self._run(BACKWARD if full_backward else INPUT, stage, bwd_chunk_id)
+        return self._trail.move(RUNNING, BACKWARD if full_backward else INPUT, stage.stage_index, bwd_chunk_id)
 
     def on_weights(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:
-        return self._run(WEIGHT, stage, bwd_chunk_id)
+        return self._trail.move(RUNNING, WEIGHT, stage.stage_index, bwd_chunk_id)
 
     def on_reduce(self, stage: Any, /, *_: object, **__: object) -> After | None:
-        return self._run(REDUCE_GRAD, stage, NONE)
-
-    def _run(self, kind: int, stage: Any, microbatch: int) -> After | None:
-        return self._trail.run(kind, stage.stage_index, microbatch) if self._trail.is_live else None
-
-    def on_loss(
-        self, _: Any, stage: Any, output: Any = None, target_mbs: Any = None, mb_index: int = NONE, *__: Any, **___: Any
-    ) -> After | None:
-        if not (stage.is_last and self._trail.is_live):
-            return None
-        self._trail.move(LOSS, FORWARD, stage.stage_index, mb_index)
-        return self._trail.done
+        return self._trail.move(RUNNING, REDUCE_GRAD, stage.stage_index, NONE)

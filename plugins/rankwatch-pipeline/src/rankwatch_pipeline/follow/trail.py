@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
+from threading import get_ident
 from typing import Any
 
 from rankwatch.record import After, Patches, Recorder
 from rankwatch_pipeline.kinds import NONE
-from rankwatch_pipeline.plan import AFTER, FINISHED, PREPARING, RUNNING, TOPIC
+from rankwatch_pipeline.plan import AFTER, FINISHED, PREPARING, TOPIC
 from rankwatch_pipeline.private import NEEDED, Event
 
 Described = tuple[str, Sequence[int]]
@@ -21,14 +21,15 @@ class Trail:
 
     def __init__(self, recorder: Recorder, patches: Patches) -> None:
         self.step = NONE
-        self.phase = FINISHED
+        self.action = (NONE, NONE, NONE)
+        """Its kind, stage and microbatch."""
+        self._phase = FINISHED
         self._recorder = recorder
         self._patches = patches
         self._iteration = 0
-        self._action = (NONE, NONE, NONE)
-        self._thread: int | None = None
+        self._live_on: int | None = None
+        """The thread that runs the followed schedule."""
         self._schedule: object = None
-        self._is_muted = False
         self._lacking = ""
         """It is said only once a schedule runs: every job of Paddle's imports its pipelines."""
 
@@ -43,10 +44,10 @@ class Trail:
     @property
     def is_live(self) -> bool:
         """A process has one bookmark, so a schedule inside or beside the followed one is passed over."""
-        return self._thread == threading.get_ident() and not self._is_muted
+        return self._live_on == get_ident()
 
     def begin(self, schedule: object, describe: Callable[[], Described | None]) -> After | None:
-        if self._thread is not None:
+        if self._schedule is not None:
             return self._mute() if self.is_live and schedule is not self._schedule else None
         described, obstacle = None, self._lacking
         try:
@@ -60,32 +61,33 @@ class Trail:
             return None
         self._recorder.follow(TOPIC, *described)
         self._iteration += 1
-        self._thread, self._schedule, self.step = threading.get_ident(), schedule, NONE
+        self._live_on, self._schedule, self.step = get_ident(), schedule, NONE
         self.move(PREPARING, NONE, NONE, NONE)
         return self._end
 
-    def move(self, phase: int, kind: int, stage: int, microbatch: int) -> None:
-        self.phase, self._action = phase, (kind, stage, microbatch)
+    def move(self, phase: int, kind: int, stage: int, microbatch: int) -> After | None:
+        """What it returns marks the end of the action."""
+        if self._live_on != get_ident():
+            return None
+        self._phase, self.action = phase, (kind, stage, microbatch)
         self._recorder.mark(self._iteration, phase, self.step, kind, stage, microbatch)
+        return self._done
 
-    def run(self, kind: int, stage: int, microbatch: int) -> After:
-        self.move(RUNNING, kind, stage, microbatch)
-        return self.done
-
-    def done(self, _result: Any = None, error: BaseException | None = None) -> None:
+    def _done(self, _result: Any, error: BaseException | None) -> None:
         if error is None:
-            self.move(AFTER, *self._action)
+            self._phase = AFTER
+            self._recorder.mark(self._iteration, AFTER, self.step, *self.action)
 
     def _end(self, _result: Any, error: BaseException | None) -> None:
-        self._thread = self._schedule = None
+        self._live_on = self._schedule = None
         if error is None:
             self._recorder.mark(self._iteration, FINISHED, NONE, NONE, NONE, NONE)
         else:
-            self._recorder.mark(self._iteration, self.phase, self.step, *self._action, True)
+            self._recorder.mark(self._iteration, self._phase, self.step, *self.action, True)
 
     def _mute(self) -> After:
         def unmute(_result: Any, _error: BaseException | None) -> None:
-            self._is_muted = False
+            self._live_on = get_ident()
 
-        self._is_muted = True
+        self._live_on = None
         return unmute
