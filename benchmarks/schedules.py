@@ -1,7 +1,7 @@
 """Checking schedules, and following one: python schedules.py [check|follow]
 
 check: `rankwatch schedule check` on 64 ranks, as the microbatches double; and beside torch's own validator.
-follow: a pipeline of two ranks with tiny stages, in which watched and unwatched iterations take turns.
+follow: a pipeline of two ranks with small stages, in which followed and unfollowed iterations take turns.
 """
 
 import json
@@ -17,7 +17,7 @@ RANKS = 64
 SIZES = (128, 256, 512, 1024, 2048)
 AIM = 1024
 REPEATS = 3
-ROUNDS, MICROBATCHES = 150, 16
+ROUNDS, MICROBATCHES = 60, 16
 
 
 def one_f_one_b(rank: int, microbatches: int) -> list[tuple[int, str, int]]:
@@ -105,11 +105,10 @@ def rank_main() -> None:
     from rankwatch_pipeline.follow.plugin import torch as hooks
 
     dist.init_process_group("gloo")
-    rank, batch = dist.get_rank(), torch.ones(MICROBATCHES, 4)
-    for kind, each in ((Schedule1F1B, 1), (ScheduleInterleavedZeroBubble, 2)):
-        stages = [
-            PipelineStage(torch.nn.Linear(4, 4), rank + 2 * n, 2 * each, torch.device("cpu")) for n in range(each)
-        ]
+    rank, cpu = dist.get_rank(), torch.device("cpu")
+    for kind, each, width in ((Schedule1F1B, 1, 4), (ScheduleInterleavedZeroBubble, 2, 4), (Schedule1F1B, 1, 512)):
+        batch = torch.ones(MICROBATCHES * max(1, width // 4), width)
+        stages = [PipelineStage(torch.nn.Linear(width, width), rank + 2 * n, 2 * each, cpu) for n in range(each)]
         schedule = kind(stages if each > 1 else stages[0], MICROBATCHES, loss_fn=torch.nn.functional.mse_loss)
         times: dict[bool, list[float]] = {False: [], True: []}
         for is_followed in [False, True] * ROUNDS:
@@ -123,7 +122,8 @@ def rank_main() -> None:
         actions = len(getattr(schedule, "pipeline_order_with_comms", schedule.pipeline_order)[rank])
         if rank == 0:
             added = statistics.median(on - off for off, on in zip(*times.values(), strict=True))
-            print(json.dumps([kind.__name__, statistics.median(times[False]) / actions, added / actions]), flush=True)
+            name = f"{kind.__name__}, Linear({width}, {width})"
+            print(json.dumps([name, statistics.median(times[False]) / actions, added / actions]), flush=True)
     dist.destroy_process_group()
 
 
