@@ -25,6 +25,7 @@ BENCHMARKS = (
     "bare-paddle",
     "bare-mpi",
     "traces",
+    "schedules",
 )
 ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -63,6 +64,8 @@ def bench(session: nox.Session) -> None:
             install_with_torch(session)
         if script in ("bare", "traces"):
             session.install("mpich", "plugins/rankwatch-mpi", "plugins/rankwatch-bench")
+        if script == "schedules":
+            session.install("plugins/rankwatch-pipeline")
         session.run("rankwatch", "build", silent=True)
         session.run("python", f"benchmarks/{script}.py", *filter(None, [kind]), env=ON_ONE_MACHINE)
 
