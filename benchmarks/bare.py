@@ -17,57 +17,57 @@ from rankwatch_bench.measure.trial import Trial
 
 SIZES = (8, 1 << 10, 64 << 10, 4 << 20)
 COLLECTIVES = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "sendrecv")
-FLAGS = SimpleNamespace(iterations=20, warmup=5, check=True, through_api=False)
-SECONDS = 2.0
+FLAGS = SimpleNamespace(iterations=20, warmup=5, check=False, through_api=False)
+SECONDS = 4.0
 RANKS = 2
 
 Calls = dict[str, Callable[[], object]]
 
 
-def on_torch(team: Team, part: Any, other: Any, whole: Any, spare: Any) -> Calls:
+def on_torch(team: Team, given: Any, taken: Any) -> Calls:
     import torch.distributed as dist
 
     peer = 1 - team.rank
-    both = [dist.P2POp(dist.isend, part, peer), dist.P2POp(dist.irecv, other, peer)]
+    both = [dist.P2POp(dist.isend, given, peer), dist.P2POp(dist.irecv, taken, peer)]
     return {
-        "all_reduce": lambda: dist.all_reduce(part),
-        "broadcast": lambda: dist.broadcast(part, 0),
-        "reduce": lambda: dist.reduce(part, 0),
-        "all_gather": lambda: dist.all_gather_single(whole, part),
-        "reduce_scatter": lambda: dist.reduce_scatter_single(part, whole),
-        "all_to_all": lambda: dist.all_to_all_single(spare, whole),
-        "send": there_and_back(team, partial(dist.send, part, peer), partial(dist.recv, other, peer)),
+        "all_reduce": lambda: dist.all_reduce(given),
+        "broadcast": lambda: dist.broadcast(given, 0),
+        "reduce": lambda: dist.reduce(given, 0),
+        "all_gather": lambda: dist.all_gather_single(taken, given),
+        "reduce_scatter": lambda: dist.reduce_scatter_single(taken, given),
+        "all_to_all": lambda: dist.all_to_all_single(taken, given),
+        "send": there_and_back(team, partial(dist.send, given, peer), partial(dist.recv, taken, peer)),
         "sendrecv": lambda: [work.wait() for work in dist.batch_isend_irecv(both)],
     }
 
 
-def on_paddle(team: Team, part: Any, other: Any, whole: Any, spare: Any) -> Calls:
+def on_paddle(team: Team, given: Any, taken: Any) -> Calls:
     """Its gloo has no reduce_scatter or all_to_all, and hangs on a symmetric batch."""
     import paddle.distributed as dist
 
     peer = 1 - team.rank
     return {
-        "all_reduce": lambda: dist.all_reduce(part),
-        "broadcast": lambda: dist.broadcast(part, 0),
-        "reduce": lambda: dist.reduce(part, 0),
-        "all_gather": lambda: dist.stream.all_gather(whole, part),
-        "send": there_and_back(team, partial(dist.send, part, peer), partial(dist.recv, other, peer)),
+        "all_reduce": lambda: dist.all_reduce(given),
+        "broadcast": lambda: dist.broadcast(given, 0),
+        "reduce": lambda: dist.reduce(given, 0),
+        "all_gather": lambda: dist.stream.all_gather(taken, given),
+        "send": there_and_back(team, partial(dist.send, given, peer), partial(dist.recv, taken, peer)),
     }
 
 
-def on_mpi(team: Team, part: Any, other: Any, whole: Any, spare: Any) -> Calls:
+def on_mpi(team: Team, given: Any, taken: Any) -> Calls:
     from mpi4py import MPI
 
     world, peer = MPI.COMM_WORLD, 1 - team.rank
     return {
-        "all_reduce": lambda: world.Allreduce(MPI.IN_PLACE, part),
-        "broadcast": lambda: world.Bcast(part, 0),
-        "reduce": (lambda: world.Reduce(part, None)) if team.rank else lambda: world.Reduce(MPI.IN_PLACE, part),
-        "all_gather": lambda: world.Allgather(part, whole),
-        "reduce_scatter": lambda: world.Reduce_scatter_block(whole, part),
-        "all_to_all": lambda: world.Alltoall(whole, spare),
-        "send": there_and_back(team, partial(world.Send, part, peer), partial(world.Recv, other, peer)),
-        "sendrecv": lambda: world.Sendrecv(part, peer, 0, other, peer),
+        "all_reduce": lambda: world.Allreduce(MPI.IN_PLACE, given),
+        "broadcast": lambda: world.Bcast(given, 0),
+        "reduce": (lambda: world.Reduce(given, None)) if team.rank else lambda: world.Reduce(MPI.IN_PLACE, given),
+        "all_gather": lambda: world.Allgather(given, taken),
+        "reduce_scatter": lambda: world.Reduce_scatter_block(given, taken),
+        "all_to_all": lambda: world.Alltoall(given, taken),
+        "send": there_and_back(team, partial(world.Send, given, peer), partial(world.Recv, taken, peer)),
+        "sendrecv": lambda: world.Sendrecv(given, peer, 0, taken, peer),
     }
 
 
@@ -91,18 +91,20 @@ def compare(backend: str, team: Team, collective: str, size: int) -> str:
     sweep = Sweep(collective, (team.world.members,), "float32", "sum" * ("reduce" in collective), 0, ())
     count, ways = size // sweep.bytes(1), 2 if collective == "send" else 1
 
-    def bare_calls() -> Calls:
-        buffers = (team.allocate(n, "float32") + 1 for n in (count, count, count * RANKS, count * RANKS))
-        return globals()[f"on_{backend}"](team, *buffers)
+    calls_on = partial(globals()[f"on_{backend}"], team)
+    if collective not in calls_on(*[team.allocate(1, "float32")] * 2):
+        return ""
+    # All use the same buffers, as where a large one lies in memory makes a difference.
+    trial = Trial(team, team.world, sweep, count)
+    given, taken = (
+        next((buffer for request in trial.requests if (buffer := getattr(request, end)) is not None), None)
+        for end in ("input", "output")
+    )
+    call = calls_on(given, taken)[collective]
 
     def turn_of(side: int) -> list[float]:
-        """With new buffers, as where a large one lies in memory makes a difference."""
-        if side:
-            return bare_loop(team, bare_calls()[collective])
-        return [seconds * ways for seconds in Trial(team, team.world, sweep, count).run(FLAGS).seconds]
+        return bare_loop(team, call) if side else [seconds * ways for seconds in trial.run(FLAGS).seconds]
 
-    if collective not in bare_calls():
-        return ""
     times: list[list[float]] = [[], [], []]
     end, orders = time.monotonic() + SECONDS, list(itertools.permutations(range(3)))
     while team.board.broadcast(time.monotonic() < end, bool):

@@ -24,7 +24,7 @@ def record(folder: str) -> None:
 
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.TransformerEncoderLayer(16, 2, 32))
-    observer = ExecutionTraceObserver().register_callback(f"{folder}/step{dist.get_rank()}")
+    observer = ExecutionTraceObserver().register_callback(f"{folder}/step{dist.get_rank()}.json")
     with profile(execution_trace_observer=observer):
         model(torch.ones(4, 2, 16)).sum().backward()
         for count in range(1, 20):
@@ -58,7 +58,7 @@ def measure(*arguments: object) -> tuple[float, float]:
 def main(folder: Path) -> None:
     with tools.start_ranks(RANKS, [__file__, str(folder)]) as ranks:
         assert not any(tools.wait_for_ranks(ranks, 120))
-    step = json.loads((folder / "step0").read_text())["nodes"]
+    step = json.loads((folder / "step0.json").read_text())["nodes"]
     step = [node for node in step if "process_group" not in node["name"]]
     for title, nodes in (("a training step", step), ("calls alone", [n for n in step if "c10d::" in n["name"]])):
         repeat(nodes, folder / "small", LOADED)

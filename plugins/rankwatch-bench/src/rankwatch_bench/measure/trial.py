@@ -51,8 +51,8 @@ class Trial:
     def __init__(self, team: Team, group: Group, sweep: Sweep, count: int) -> None:
         self._team, self._group, self._sweep = team, group, sweep
         self._values = Values(sweep.dtype, sweep.reduce_op, sweep.ranks)
-        self._requests = outline(sweep, count, group.rank, team.device)
-        for request in self._requests:
+        self.requests = outline(sweep, count, group.rank, team.device)
+        for request in self.requests:
             input, output = lengths(request, group.rank, group.size)
             if request.op in IN_PLACE:
                 request.input = request.output = self._filled(request.count)
@@ -62,12 +62,12 @@ class Trial:
 
     def run(self, settings: Settings) -> Sample:
         """The very call that is timed is checked first, as repeating one in place makes its values grow."""
-        if not self._requests:
+        if not self.requests:
             self._team.line_up(self._group)
             return Sample()
         call, is_bare = self._call(settings.through_api)
         call()
-        wrong = sum(map(self._wrong, self._requests)) if settings.check else 0
+        wrong = sum(map(self._wrong, self.requests)) if settings.check else 0
         self._team.line_up(self._group)
         for _ in range(settings.warmup):
             call()
@@ -83,7 +83,7 @@ class Trial:
         waits = self._team.waits_on_host
         calls = bare = [] if through_api or waits else self._bare_calls()
         if not bare:
-            group, requests = self._group, self._requests
+            group, requests = self._group, self.requests
             bound = (
                 [bind_batch(group, requests, async_op=waits)]
                 if self._sweep.collective == "sendrecv"
@@ -98,9 +98,9 @@ class Trial:
         if collective == "send" and group.size % 2:  # a member sits out
             return []
         if collective == "sendrecv":
-            found = [group.backend.bare_exchange(group.native, *self._requests)]
+            found = [group.backend.bare_exchange(group.native, *self.requests)]
         else:
-            found = [group.backend.bare_call(group.native, request) for request in self._requests]
+            found = [group.backend.bare_call(group.native, request) for request in self.requests]
         return list(filter(None, found)) if all(found) else []
 
     def _filled(self, count: int) -> object:
