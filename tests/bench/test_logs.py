@@ -102,6 +102,19 @@ def test_paste_gives_the_model_of_the_clean_log(tmp_path, paste):
     assert (curve.collective, curve.ranks, curve.ranks_per_host, times(curve)) == ("all_reduce", 16, 8, EXPECTED)
 
 
+@pytest.mark.parametrize("paste", ["clean", "mpirun", "srun"])
+def test_log_that_a_terminal_has_wrapped_reads_the_same_at_any_width(paste):
+    text = PASTES[paste](log())
+    for width in range(50, 140):
+        wrapped = re.sub(f"(.{{{width}}})(?=.)", "\\1\n", text)
+        (sweep,) = sweeps(wrapped, warn=pytest.fail)
+        assert (sweep.ranks, sweep.ranks_per_host, times(sweep)) == (16, 8, EXPECTED), width
+
+
+def test_time_that_disagrees_with_its_bandwidth_is_reported_in_any_row(tmp_path):
+    assert "4 MiB in 1.90 us is not the 58.34 GB/s" in fit(tmp_path, log().replace(" 71.9 ", " 1.9 ")).stderr
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(
     "layout",

@@ -107,9 +107,10 @@ def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep
 
 
 def _check_units(where: str, table: Table, warn: Callable[[str], None]) -> None:
-    """Without its header, a table in milliseconds or of launch times looks like any other."""
-    row = max((row for row in table.rows if row.timings), key=lambda row: row.size)
-    printed, seconds = float(row.timings[0].algbw), float(row.timings[0].time) * table.time_unit
-    # Old versions print as little as half of size over time for all_gather and reduce_scatter.
-    if printed >= 0.1 and not 0.4 * row.size <= printed * 1e9 * seconds <= 1.2 * row.size:
-        warn(f"{where}: {units.size(row.size)} in {units.duration(seconds)} is not the {printed:g} GB/s beside it")
+    """Without its header, a table in milliseconds or of launch times looks like any other. So does a damaged row."""
+    for row in sorted((row for row in table.rows if row.timings), key=lambda row: -row.size):
+        printed, seconds = float(row.timings[0].algbw), float(row.timings[0].time) * table.time_unit
+        # Old versions print as little as half of size over time for all_gather and reduce_scatter.
+        if printed >= 0.1 and not 0.4 * row.size <= printed * 1e9 * seconds <= 1.2 * row.size:
+            warn(f"{where}: {units.size(row.size)} in {units.duration(seconds)} is not the {printed:g} GB/s beside it")
+            return

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
+
+# No line of nccl-tests is this long, and the patterns would crawl on one.
+_WIDEST = 1000
 
 _LOST = "?"
 """Stands for a cell that other output ran into."""
@@ -13,6 +16,8 @@ _MOST_CELLS = 40
 
 _DTYPE = r"(?:u?int|b?float|half|double|char|bool|complex|f8|fp\d|bf\d)\w*"
 _START = re.compile(rf"(?<![\w.])(\d{{1,18}}) (\d{{1,18}}) ({_DTYPE}|none|-)(?!\S)(.*)")
+_COMMENT = re.compile(r"(?:^|[ :])#(?: |$)")
+_ONLY_CELLS = re.compile(r"(?: [a-z]+)?[-+\d.e N/A*]*")
 _NUMBER = r"\d{1,12}(?:\.\d{1,12})?(?:e[+-]\d\d?)?"
 _BANDWIDTH = r"\d{1,12}\.\d{1,12}|\d{5,12}"
 _CELL = re.compile(rf"(?:-?{_NUMBER}|N/A|-|-?nan|inf)\*?")
@@ -40,6 +45,25 @@ class Row:
     cells: tuple[str, ...]
     timings: tuple[Timing, ...]
     """Out of place, then in place. Fewer than the header has if the row is broken."""
+
+
+def unwrapped(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Numbered, and joined again if a terminal has cut the rows at its width, which it does within a number too."""
+    width = max(map(len, lines), default=0)
+    widest = ((_begins(line), after) for line, after in pairwise(lines) if len(line) == width)
+    cut = [not _begins(after) for row, after in widest if row and _ONLY_CELLS.fullmatch(row[4])]
+    is_wrapped = sum(cut) > max(1, len(cut) / 2)
+    first, joined = 1, ""
+    for number, (line, after) in enumerate(pairwise([*lines, "#"]), 1):
+        joined += line
+        is_full = is_wrapped and len(line) == width and len(joined) < _WIDEST
+        if not is_full or _begins(after) or _COMMENT.search(after):
+            yield first, joined[:_WIDEST]
+            first, joined = number + 1, ""
+
+
+def _begins(line: str) -> re.Match[str] | None:
+    return _START.search(" ".join(line[:_WIDEST].split()))
 
 
 def begun(number: int, line: str, timing_columns: Sequence[int]) -> Row | None:

@@ -8,9 +8,6 @@ from dataclasses import dataclass, field
 from rankwatch_bench.model import rows
 from rankwatch_bench.model.rows import Row
 
-# No line of nccl-tests is this long, and the patterns below would crawl on one.
-_WIDEST = 1000
-
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MPIRUN_TAG = re.compile(r"\[[\w@.,-]{1,80}\]<std(?:out|err)>:?")
 _NCCL_SAYS = re.compile(r"NCCL (INFO|WARN|version)(.*)")
@@ -77,8 +74,8 @@ class Table:
 
 def tables(text: str) -> list[Table]:
     reader = _Reader()
-    for number, line in enumerate(text.splitlines(), 1):
-        if line := reader.cleaned(line[:_WIDEST]):
+    for number, line in rows.unwrapped(text.splitlines()):
+        if line := reader.cleaned(line):
             reader.take(number, line)
     return [table for table in reader.found if table.line or table.failure]
 
