@@ -93,7 +93,7 @@ def test_wrong_element_is_counted_and_fails_the_command(tmp_path, odd_backends):
 
 def test_failed_call_ends_all_ranks_and_keeps_what_was_measured(tmp_path, odd_backends):
     run = command(tmp_path, "bench", "--backend wrong --nproc 2 -b 2K -e 8K -n 2 -c 0", env=odd_backends)
-    assert run.status == 1 and "rankwatch: error: rank 0: the link went down" in run.err
+    assert run.status == 1 and "rankwatch: error: rank 0: all_reduce of 4 KiB failed: the link went down" in run.err
     assert not run.json["complete"] and [(row["bytes"], row["wrong"]) for row in run.json["results"]] == [(2048, None)]
 
 
@@ -128,6 +128,7 @@ def test_what_only_the_ranks_can_refuse_is_said_once(tmp_path, odd_backends, fla
         ("-i 1 -f 1", "more than 10,000 sizes"),
         ("-n 0", "'-n'"),
         ("-g 8", "Pass --nproc 8"),
+        ("-t 1 -z 0 -G 4", "-G 4: calls are not captured"),
         ("-r 2", "-r 2: a group's ranks count from 0 to 1"),
         ("--collective allsum", "'allsum' is no collective"),
         ("-d float7", "'float7' is no dtype"),

@@ -9,7 +9,7 @@ import time
 
 from device_stream import Stream, Timed
 
-from rankwatch import CommError, Unsupported
+from rankwatch import Unsupported
 from rankwatch.backend import Backend, Connection, Device, Work
 from rankwatch_mpi.backend import MpiBackend
 from rankwatch_mpi.plugin import SUPPORT, rankwatch_backend
@@ -33,7 +33,7 @@ class WrongBackend(MpiBackend):
 
         def spoiled():
             if request.count >= 1024 and native.rank == 0:
-                raise CommError("the link went down")
+                raise RuntimeError("the link went down")
             call()
             if request.count >= 256 and native.rank == 1:
                 request.output[-1] = 0

@@ -13,6 +13,8 @@ from rankwatch.text import printable
 from rankwatch_bench import units
 from rankwatch_bench.errors import BadInput
 
+_LEGEND_COLUMNS = 2
+
 Points = Sequence[tuple[float, float]]
 """Bytes and seconds."""
 
@@ -28,7 +30,8 @@ class Series:
 
 def draw(path: Path, title: str, series: Sequence[Series]) -> None:
     """The file's ending chooses its format."""
-    figure = Figure(figsize=(12, 5), layout="constrained")
+    legend_rows = -(-len(series) // _LEGEND_COLUMNS)
+    figure = Figure(figsize=(12, 5 + 0.19 * legend_rows), layout="constrained")
     times, bandwidths = figure.subplots(1, 2, sharex=True)
     for place, one in enumerate(series):
         style = {"color": f"C{place}", "marker": "os^vD"[place // 10 % 5], "markersize": 4}
@@ -47,7 +50,7 @@ def draw(path: Path, title: str, series: Sequence[Series]) -> None:
         axes.set_xlabel("size")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: units.size(size)))
         axes.grid(alpha=0.3)
-    times.legend(fontsize="small")
+    figure.legend(loc="outside lower center", ncols=_LEGEND_COLUMNS, fontsize="small")
     figure.suptitle(_literal(title))
     try:
         figure.savefig(path)

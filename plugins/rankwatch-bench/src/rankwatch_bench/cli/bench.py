@@ -44,6 +44,16 @@ _REDUCE_OPS = _listed("ops", functools.partial(_one_of, "reduce op", REDUCE_OPS)
 _COUNTS = Parsed("n,...", lambda text: tuple(map(click.IntRange(1), text.split(","))))
 
 
+def _only(short: str, name: str, value: int, reason: str) -> Callable[[ranks.Command], ranks.Command]:
+    """A flag of nccl-tests that pasted commands have, and that can have one value here."""
+
+    def check(_: click.Context, __: click.Parameter, given: int) -> None:
+        if given != value:
+            raise BadInput(f"{short} {given}: {reason.format(given)}")
+
+    return click.option(short, name, type=int, default=value, hidden=True, expose_value=False, callback=check)
+
+
 @click.command(context_settings={"show_default": True})
 @ranks.options
 @click.option("--collective", "collectives", type=_COLLECTIVES, default="all_reduce", help="One, a list, or all.")
@@ -58,7 +68,11 @@ _COUNTS = Parsed("n,...", lambda text: tuple(map(click.IntRange(1), text.split("
 @click.option("-r", "--root", type=click.IntRange(0), default=0, help="Within its group.")
 @click.option("-c", "--check", type=click.IntRange(0), default=1, help="0 leaves the results unchecked.")
 @click.option("-a", "--average", type=click.IntRange(0, 3), default=1, help="Of ranks' medians: first, mean, min, max.")
-@click.option("-g", "--ngpus", type=int, default=1, hidden=True)
+@_only("-g", "--ngpus", 1, "each rank has one GPU. Pass --nproc {} in its place")
+@_only("-t", "--nthreads", 1, "each rank has one thread. Pass --nproc {} in its place")
+@_only("-m", "--agg_iters", 1, "each call is timed alone")
+@_only("-z", "--blocking", 0, "ranks do not meet between the timed calls")
+@_only("-G", "--cudagraph", 0, "calls are not captured in a graph")
 @click.option("--group-size", "group_sizes", type=_COUNTS, help="Split the world into groups of neighbours.")
 @click.option("--strided", is_flag=True, help="Take the members of those groups as far apart as can be.")
 @click.option("--group", "groups", type=ranks.MEMBERS, multiple=True, help="A group to measure, as 0,2,4-7.")
@@ -74,7 +88,6 @@ def bench(
     maxbytes: int | None,
     stepfactor: float | None,
     stepbytes: int | None,
-    ngpus: int,
     plot: Path | None,
     **flags: Any,
 ) -> int:
@@ -86,8 +99,6 @@ def bench(
     from rankwatch_bench.measure import settings
     from rankwatch_bench.measure.run import run
 
-    if ngpus != 1:
-        raise BadInput(f"-g {ngpus}: each rank has one GPU. Pass --nproc {ngpus} in its place")
     if plot and plot.suffix.lower() not in _PICTURES:
         raise BadInput(f"--plot {plot}: the name must end in {', '.join(_PICTURES)}")
     if flags["strided"] and not flags["group_sizes"]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tqdm import tqdm
 
-from rankwatch import Group
+from rankwatch import CommError, Group
 from rankwatch.text import printable
 from rankwatch_bench import units
 from rankwatch_bench.errors import BadInput
@@ -88,7 +88,13 @@ def _measure(team: Team, group: Group | None, sweep: Sweep, settings: Settings) 
                 prepared = group and Trial(team, group, sweep, count)
             except (MemoryError, RuntimeError) as error:
                 raise BadInput(f"{_named(sweep, count)} cannot be allocated on rank {team.rank}: {error}") from error
-        if samples := team.board.gather(prepared.run(settings) if prepared else Sample(), Sample):
+        try:
+            sample = prepared.run(settings) if prepared else Sample()
+        except (CommError, BadInput):
+            raise
+        except Exception as error:  # a bare call raises its framework's own
+            raise CommError(f"{sweep.collective} of {units.size(sweep.bytes(count))} failed: {error}") from error
+        if samples := team.board.gather(sample, Sample):
             yield results.summarise(sweep, count, samples, team.hosts, settings)
 
 
