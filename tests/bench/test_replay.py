@@ -6,12 +6,14 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from commands import TRACES, command, in_process, needs_traces
 from odd_backends import DELAY
 from traces import Made, write
 from watched import API_JOB, KILL, RANKWATCH, assert_healthy, watch
 
 from rankwatch import tools
+from rankwatch_bench.cli.replay import replay
 
 PAIR = (1, 2)
 SAMPLE = Path(__file__).with_name("samples") / "replay-1.json"
@@ -106,6 +108,19 @@ def test_run_folder_of_a_faulty_job_gives_its_verdict(tmp_path, capfd):
     run = watch(tmp_path, ["mpiexec", "-n", 3, sys.executable, API_JOB, "mpi", "skips"], *KILL)
     replayed = in_process(tmp_path, capfd, "replay", "--trace-type", "journal", "--trace-path", run.folder, "--dry-run")
     assert (replayed.status, replayed.json["verdict"]) == (3, run.verdict)
+
+
+def test_run_folder_says_that_earlier_worlds_are_left_out_and_is_not_written_over(tmp_path, capfd):
+    script = (
+        "import rankwatch\nfor calls in (3, 1):\n  with rankwatch.init('mpi') as w: [w.barrier() for _ in range(calls)]"
+    )
+    run = watch(tmp_path, ["mpiexec", "-n", 2, sys.executable, "-c", script])
+    flags = ["--dry-run", "--trace-path", str(run.folder)]
+    assert "is a run folder. Pass --trace-type journal" in in_process(tmp_path, capfd, "replay", *flags).err
+    replayed = in_process(tmp_path, capfd, "replay", *flags, "--trace-type", "journal")
+    assert replayed.json["replayed"] == {"barrier": 1} and "earlier worlds are left out" in replayed.out
+    result = CliRunner().invoke(replay, [*flags, "--trace-type", "journal", "--json", f"{run.folder}/verdict.json"])
+    assert "is part of --trace-path" in result.stderr
 
 
 def test_journals_that_have_wrapped_are_lined_up(tmp_path, capfd):

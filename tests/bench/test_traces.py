@@ -2,15 +2,19 @@
 
 import gzip
 import json
+import re
 import shutil
 import sys
 
 import pytest
+from click.testing import CliRunner
 from commands import TRACES, needs_traces
-from traces import SCHEMAS, Made, write
+from traces import SCHEMAS, Made, Twin, write
 
+from rankwatch_bench.cli.replay import replay
 from rankwatch_bench.model import Prediction
 from rankwatch_bench.replay import plan
+from rankwatch_bench.replay.lost.options import Assumption
 
 SUM, BARRIER = Made("all_reduce"), Made("barrier")
 EACH_TRANSPORT = pytest.mark.parametrize("nccl", [False, True], ids=["gloo", "nccl"])
@@ -100,6 +104,61 @@ def test_group_that_fits_two_ways_is_refused_until_one_is_named(tmp_path, dry_ru
     for flag, groups in (("default", [[0, 1, 2, 3]]), ("0,1", [[0, 1], [2, 3]])):
         run = dry_run(folder, "--assume-group", flag)
         assert [group["ranks"] for group in run.json["groups"]] == groups and "as --assume-group says" in run.out
+
+
+def test_assumed_groups_decide_only_what_the_traces_leave_open(tmp_path, dry_run):
+    rows, columns = [(0, 1), (2, 3)], [(0, 2), (1, 3)]
+    programs = [
+        [Made("all_reduce", 8, rows[r // 2]), Made("all_reduce", 9, columns[r % 2]), Made("all_gather", 2), BARRIER]
+        + [Made("all_reduce", 7, columns[0])] * (r in columns[0])
+        for r in range(4)
+    ]
+    folder = write(tmp_path / "t", programs, groups=rows + columns)
+    assert "--assume-group all_reduce:8=RANKS" in dry_run(folder).err
+    assumptions = [Assumption(()), Assumption((0, 1), "all_reduce"), Assumption((0, 2), "all_reduce", 9)]
+    for trace, calls in zip(checked(folder, assumptions=assumptions), programs, strict=True):
+        assert [call.members for call in trace.calls] == [call.group or (0, 1, 2, 3) for call in calls]
+    run = dry_run(folder, *(f"--assume-group={flag}" for flag in ("default", "all_reduce=0,1", "all_reduce:9=0,2")))
+    assert len(run.json["groups"]) == 5 and "is inferred: only ranks 0, 2 can have made the call (2 calls)" in run.out
+    assert "the traces allow several" in dry_run(folder, "--assume-group", "0,3").err
+    assert "'allreduce:x' is no op" in dry_run(folder, "--assume-group", "allreduce:x=0,1").err
+
+
+@EACH_TRANSPORT
+@pytest.mark.parametrize(
+    "how",
+    [{"wait": 1}, {"thread": 2}, {"wait": 1, "functional": "sum"}],
+    ids=["asynchronous", "on a thread", "functional"],
+)
+def test_groups_of_the_same_members_may_be_used_in_any_order(tmp_path, dry_run, nccl, how):
+    twin = Twin((0, 1))
+    main = Made("all_reduce", 8, **{**how, "thread": 1})
+    side = Made("all_reduce", 9, twin, **how)
+    run = dry_run(write(tmp_path / "t", [[main, side, BARRIER], [side, main, BARRIER]], groups=[twin], nccl=nccl))
+    assert (run.status, run.json["replayed"]) == (0, {"all_reduce": 2, "barrier": 1})
+    assert {"default", "1"} <= {group["name"] for group in run.json["groups"]}
+
+
+@EACH_TRANSPORT
+def test_blocking_calls_in_another_order_get_a_verdict_that_only_known_groups_prove(tmp_path, dry_run, nccl):
+    twin = Twin((0, 1))
+    side = Made("all_reduce", 9, twin)
+    verdict = dry_run(write(tmp_path / "t", [[SUM, side], [side, SUM]], groups=[twin], nccl=nccl)).json["verdict"]
+    assert (verdict["cause"], verdict["proven"]) == ("deadlock", nccl)
+
+
+def test_second_group_of_the_same_members_is_not_assumed_until_it_is_declared(tmp_path, dry_run):
+    one, other = (Made("all_reduce", count, wait=1) for count in (8, 9))
+    run = dry_run(folder := write(tmp_path / "t", [[one, other, BARRIER], [other, one, BARRIER]]))
+    assert (run.json["verdict"]["cause"], run.json["verdict"]["proven"]) == ("mismatch", False)
+    assert "another of their groups is assumed (2 calls)" in dry_run(folder, "--group", "0,1").out
+
+
+def test_results_never_replace_a_trace(tmp_path):
+    file = write(tmp_path, [[SUM]] * 2) / "rank-1.json"
+    before = file.read_bytes()
+    result = CliRunner().invoke(replay, ["--dry-run", "--trace-path", str(tmp_path), "--json", str(file)])
+    assert "is part of --trace-path" in result.stderr and file.read_bytes() == before
 
 
 def test_group_made_after_the_start_gets_a_verdict_until_it_is_declared(tmp_path, dry_run):
@@ -220,7 +279,7 @@ def test_bad_folder_is_named_with_its_cause(tmp_path, dry_run):
     assert "holds no communication" in refusal(write(folder, [[]] * 3))
     assert f"--nproc 2: the job in {folder} had 3 ranks" in refusal(write(folder, [[SUM]] * 3), "--nproc", 2)
     assert "--group 2, 3: the traces are of ranks 0-2" in refusal(folder, "--group", "2,3")
-    assert "holds no rank" in refusal(folder, "--trace-type", "journal")
+    assert re.search("holds no rank.* pass --trace-type et", refusal(folder, "--trace-type", "journal"))
     shutil.copy(folder / "rank-2.json", folder / "rank-3.json")
     assert "rank-3.json is named for rank 3, but the job had ranks 0-2" in refusal(folder)
     (folder / "rank-3.json").rename(folder / "old_rank-2.json")

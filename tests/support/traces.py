@@ -23,6 +23,16 @@ class Made:
     tag: int = 0
     splits: tuple = ((), ())
     functional: str = ""
+    thread: int = 1
+
+
+class Twin(tuple):
+    """A second group of the same members."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other):
+        return self is other
 
 
 def write(folder, programs, *, groups=(), schema="1.1.1", nccl=False, listed=None):
@@ -44,13 +54,15 @@ class _Writer:
     def __init__(self, rank, names, schema, nccl):
         self.rank, self.names, self.schema, self.nccl = rank, names, schema, nccl
         self.nodes, self.numbers, self.waits = [], {}, {}
+        self.thread = 1
 
     def node(self, name, parent, values, types, signature=""):
         node = {"id": 10 * len(self.nodes) + 10, "name": name}
         if self.schema == "1.0.1":
-            node.update(parent=parent, op_schema=signature, inputs=values, input_types=types)
+            node.update(parent=parent, tid=self.thread, op_schema=signature, inputs=values, input_types=types)
         else:
             attributes = [{"name": "op_schema", "type": "string", "value": signature}]
+            attributes += [{"name": "tid", "type": "uint64", "value": self.thread}]
             node.update(ctrl_deps=parent, inputs={"values": values, "types": types}, attrs=attributes)
         self.nodes.append(node)
         return node["id"]
@@ -65,7 +77,7 @@ class _Writer:
         self.node("## process_group:init ##", 1, [json.dumps(entries)], ["String"])
 
     def call(self, index, call):
-        members = call.group or next(iter(self.names))
+        members, self.thread = call.group or next(iter(self.names)), call.thread
         size, (spelled, width), storage = len(members), _TYPES[call.dtype], 1000 + index
         other = None if call.other not in members else members.index(call.other)
 
@@ -118,7 +130,7 @@ class _Writer:
         )
         number, name = [number, is_message] if is_new else number, [self.names[members], "undefined"]
         stride = members[1] - members[0] if members[1:] else 0
-        is_regular = members == tuple(members[0] + stride * n for n in range(len(members)))
+        is_regular = tuple(members) == tuple(members[0] + stride * n for n in range(len(members)))
         layout = [members[0], stride if is_regular else -1, len(members)]
         if self.schema == "1.0.1":
             name, layout = 94_000_000 + 1000 * self.rank + int(name[0]), []

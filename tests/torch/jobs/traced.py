@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed import _functional_collectives as functional
 from torch.profiler import ExecutionTraceObserver, profile
 
@@ -26,6 +27,8 @@ with profile(execution_trace_observer=observer):
     ]
     for work in dist.batch_isend_irecv(ring):
         work.wait()
+    with FakeTensorMode():
+        dist.all_reduce(torch.ones(3))
     dist.monitored_barrier()
 observer.unregister_callback()
 dist.destroy_process_group()

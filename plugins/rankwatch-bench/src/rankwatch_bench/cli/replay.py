@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,24 @@ from typing import Any
 import click
 
 from rankwatch import hookimpl
+from rankwatch.backend import OPS
 from rankwatch_bench.cli import ranks
 from rankwatch_bench.cli.parameters import Parsed
+from rankwatch_bench.errors import BadInput
 
 RANKWATCH_API = 1
 
 _MOST_PASSES = 10_000
-_GROUP = Parsed("ranks", lambda text: () if text.strip().lower() in ("default", "world") else ranks.members(text))
+
+_Assumption = tuple[tuple[int, ...], str, int | None]
+
+
+def _assumption(text: str) -> _Assumption:
+    calls, _, group = text.lower().rpartition("=")
+    op, _, count = map(str.strip, calls.partition(":"))
+    if calls and (op not in OPS or not re.fullmatch("[0-9]{0,19}", count)):
+        raise BadInput(f"{calls!r} is no op, such as all_reduce, and no op and count, such as all_reduce:1024")
+    return () if group.strip() in ("default", "world") else ranks.members(group), op, int(count) if count else None
 
 
 @click.command(context_settings={"show_default": True})
@@ -29,7 +41,12 @@ _GROUP = Parsed("ranks", lambda text: () if text.strip().lower() in ("default", 
 @click.option("--model", metavar="MODEL", help="Predict the time with a model, as `rankwatch model predict` takes it.")
 @click.option("--ranks-per-host", type=click.IntRange(1), metavar="N", help="Of the job that the model predicts.")
 @click.option("--group", "groups", type=ranks.MEMBERS, multiple=True, help="A group that the traces do not list.")
-@click.option("--assume-group", type=_GROUP, help="For calls that have lost theirs: default, or its ranks.")
+@click.option(
+    "--assume-group",
+    type=Parsed("[op[:count]=]ranks", _assumption),
+    multiple=True,
+    help="For calls that may have run on several: default, or its ranks.",
+)
 def replay(
     trace_type: str,
     trace_path: Path,
@@ -40,7 +57,7 @@ def replay(
     dry_run: bool,
     blocking: bool,
     groups: Sequence[tuple[int, ...]],
-    assume_group: tuple[int, ...] | None,
+    assume_group: Sequence[_Assumption],
     **flags: Any,
 ) -> int:
     """Run a recorded job's communication again, and time it by op and size.
@@ -49,8 +66,10 @@ def replay(
     """
     from rankwatch_bench.job.launch import Options
     from rankwatch_bench.replay import plan, run
+    from rankwatch_bench.replay.lost.options import Assumption
 
-    settings = run.Settings(plan.Source(trace_type, trace_path, groups, assume_group, blocking), **flags)
+    assumptions = [Assumption(*given) for given in assume_group]
+    settings = run.Settings(plan.Source(trace_type, trace_path, groups, assumptions, blocking), **flags)
     return run.replay(settings, Options(backend, nproc, device, timeout), dry_run)
 
 

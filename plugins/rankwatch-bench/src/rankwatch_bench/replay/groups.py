@@ -15,6 +15,7 @@ from rankwatch import ANY
 from rankwatch.text import numbers, ranks
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.replay.lost import inference
+from rankwatch_bench.replay.lost.options import Assumption
 from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, Trace, TracedGroup
 
 Members = tuple[int, ...]
@@ -41,18 +42,19 @@ def check_world(traces: Sequence[Trace], path: Path) -> None:
         raise BadInput(f"{path} has no trace of {ranks(missing)}, and the job had {at_least}{size} ranks")
 
 
-def settle(traces: Sequence[Trace], declared: Sequence[Members], assumed: Members | None) -> str:
+def settle(traces: Sequence[Trace], declared: Sequence[Members], assumptions: Sequence[Assumption]) -> str:
     """Afterwards each call has a group with ascending members, and a peer. It returns any doubt about that."""
     world = TracedGroup(WORLD, tuple(range(len(traces))))
-    for flag, members in [*(("--group", members) for members in declared), ("--assume-group", assumed)]:
-        if members and members[-1] >= len(traces):
+    assumed = [assumption.members for assumption in assumptions if assumption.members]
+    for flag, given in (("--group", declared), ("--assume-group", assumed)):
+        if members := next((members for members in given if members[-1] >= len(traces)), None):
             raise BadInput(f"{flag} {numbers(members)}: the traces are of {ranks(world.members)}")
-    given = [TracedGroup(numbers(members), members) for members in (*declared, assumed) if members]
     known = _name(traces, world)
+    unknown = set(assumed) - {tuple(sorted(group.members)) for group in known}
+    known += (TracedGroup(numbers(members), members) for members in sorted({*declared, *unknown}))
     for trace in traces:
         _drop_messages_to_itself(trace)
-    taken = None if assumed is None else given[-1] if assumed else world
-    doubt = inference.infer(traces, [*known, *given], taken)
+    doubt = inference.infer(traces, known, assumptions)
     for trace in traces:
         trace.rewrite(functools.partial(_in_order, trace))
     return doubt

@@ -24,13 +24,17 @@ def read_all(path: Path) -> list[Trace]:
     try:
         verdict, snapshot = tools.examine(path)
     except tools.UnreadableError as error:
-        raise BadInput(f"--trace-path: {error}") from error
+        hint = ". For execution traces, pass --trace-type et" * any(path.glob("*rank*.json*"))
+        raise BadInput(f"--trace-path: {error}{hint}") from error
     if verdict.is_fault and snapshot.ranks:
         raise Faulty(verdict)
     if missing := set(range(snapshot.size)) - set(snapshot.ranks):
         raise BadInput(f"{path} has no journal of {ranks(missing)}, of the job's {snapshot.size}")
     spans = _spans(snapshot)
-    return [_trace(path, snapshot.ranks[rank], spans, snapshot.size) for rank in range(snapshot.size)]
+    traces = [_trace(path, snapshot.ranks[rank], spans, snapshot.size) for rank in range(snapshot.size)]
+    for trace in traces if verdict.attempt not in ("", "1") else ():
+        trace.note(f"these are the calls of attempt {verdict.attempt}; those of earlier worlds are left out", bool)
+    return traces
 
 
 def _spans(snapshot: Snapshot) -> dict[Channel, range]:

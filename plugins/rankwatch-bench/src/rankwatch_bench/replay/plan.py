@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from rankwatch_bench.collectives import REDUCING, WIDTHS
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.replay import groups, journals, verdicts
 from rankwatch_bench.replay.et import files, reader
+from rankwatch_bench.replay.lost.options import Assumption
 from rankwatch_bench.replay.rehearsal import Rehearsal
 from rankwatch_bench.replay.trace import Call, Faulty, Trace, notes
 
@@ -23,8 +24,7 @@ class Source:
     kind: str
     path: Path
     groups: Sequence[tuple[int, ...]] = ()
-    assumed_group: tuple[int, ...] | None = None
-    """Empty for the world."""
+    assumptions: Sequence[Assumption] = ()
     blocking: bool = False
 
 
@@ -34,10 +34,16 @@ def read(source: Source, progress: bool = False) -> list[Trace]:
     return reader.read_all(files.by_rank(source.path), progress)
 
 
+def inputs(source: Source) -> Iterable[Path]:
+    if source.kind == "journal":
+        return (source.path, *source.path.glob("attempts/*/*"), *(source.path / name for name in files.OF_A_RUN))
+    return files.by_rank(source.path).values()
+
+
 def check(traces: Sequence[Trace], source: Source) -> None:
     """It raises Faulty or BadInput, or leaves every call with all that it needs."""
     groups.check_world(traces, source.path)
-    doubt = groups.settle(traces, source.groups, source.assumed_group)
+    doubt = groups.settle(traces, source.groups, source.assumptions)
     if not any(trace.calls for trace in traces):
         raise BadInput(f"{source.path} holds no communication, so there is nothing to replay")
     rehearsal = Rehearsal(traces)

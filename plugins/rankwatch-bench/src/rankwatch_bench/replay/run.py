@@ -35,7 +35,7 @@ def replay(settings: Settings, options: launch.Options, dry_run: bool) -> int:
     backend = "" if dry_run else launch.offer_for(options).name
     if not dry_run and options.nproc is None:
         return launch.run_as_rank(options, functools.partial(_as_launched, settings, backend))
-    outputs.check("--json", settings.json)
+    _check_output(settings)
     try:
         traces = plan.read(settings.source, settings.progress)
         plan.check(traces, settings.source)
@@ -59,7 +59,7 @@ def _as_launched(settings: Settings, backend: str, team: Team) -> int:
     status = 0
     with team.together():
         if team.rank == 0:
-            outputs.check("--json", settings.json)
+            _check_output(settings)
         if source.kind == "et":
             found = files.by_rank(source.path)
             if max(found) >= team.size:
@@ -104,6 +104,12 @@ def _play(settings: Settings, backend: str, traces: Sequence[Trace], team: Team)
             found.device, found.clock = team.device, team.clock.name
             report.show(found, settings.json)
     return 0
+
+
+def _check_output(settings: Settings) -> None:
+    outputs.check("--json", path := settings.json)
+    if path and path.is_file() and any(path.samefile(file) for file in plan.inputs(settings.source) if file.exists()):
+        raise BadInput(f"--json {path} is part of --trace-path. Choose another name for the results")
 
 
 def _outline(traces: Sequence[Trace], settings: Settings) -> Results:

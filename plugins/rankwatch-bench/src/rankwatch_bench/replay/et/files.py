@@ -7,6 +7,8 @@ from pathlib import Path
 
 from rankwatch_bench.errors import BadInput
 
+OF_A_RUN = {"run.json", "verdict.json"}
+
 _ENDING = re.compile(r"\.(json|json\.gz|gz)$", re.IGNORECASE)
 _RANK = re.compile(r"rank[-_. ]?(\d{1,7})(?!\d)", re.IGNORECASE | re.ASCII)
 _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,7})\D*$", re.ASCII)
@@ -18,6 +20,8 @@ def by_rank(path: Path) -> dict[int, Path]:
         files = [path] if path.is_file() else [file for file in sorted(path.iterdir()) if _may_be_trace(file)]
     except OSError as error:
         raise BadInput(f"--trace-path {path}: {error.strerror}") from error
+    if {file.name for file in files} >= OF_A_RUN and not any(_RANK.search(f.name) for f in files):
+        raise BadInput(f"--trace-path {path} is a run folder. Pass --trace-type journal")
     found: dict[int, Path] = {}
     pattern = _RANK if any(_RANK.search(file.name) for file in files) else _LAST_NUMBER
     for file in files:

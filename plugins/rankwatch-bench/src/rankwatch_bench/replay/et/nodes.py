@@ -45,13 +45,18 @@ _DTYPES = {
 _BY_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 _PARAMETER = re.compile(r"(\w+)(?:=[^,]*)?(?:, |$)")
 
+_Place = tuple[int, int, int]
+"""A node, its parent and its thread."""
+
 
 class Node(Struct, frozen=True, gc=False):
     """`c10d` makes a call. NCCL's `record` lies within it, and a `functional` around it; both know more of it."""
 
     id: int
     parent: int
-    kind: Literal["c10d", "record", "functional"]
+    thread: int
+    kind: Literal["c10d", "record", "functional", "meta"]
+    """A `meta` sends nothing, nor does the call on fake tensors that comes just before it and has its storage."""
     call: Call
     """Its op may also be `wait`."""
     number: int = -1
@@ -88,12 +93,13 @@ def listed_groups(node: Mapping[str, Any]) -> Iterator[TracedGroup]:
 def read(node: Mapping[str, Any]) -> Node | None:
     """None for a node that sends nothing. It raises LookupError, TypeError or ValueError for a damaged one."""
     name, (values, types) = node["name"], _inputs(node)
-    place = msgspec.convert((node["id"], node.get("ctrl_deps", node.get("parent", 0))), tuple[Count, int])
+    attributes = {attribute["name"]: attribute["value"] for attribute in node.get("attrs", ())}
+    parent, thread = node.get("ctrl_deps", node.get("parent", 0)), attributes.get("tid", node.get("tid", 0))
+    place = msgspec.convert((node["id"], parent, thread), tuple[Count, int, int])
     if name == _RECORD:
         return _record(place, values, types)
     if not (op := _op(name)):
         return None
-    attributes = {attribute["name"]: attribute["value"] for attribute in node.get("attrs", ())}
     names = _parameters(node.get("op_schema") or attributes["op_schema"])
     arguments = dict(zip(names, values, strict=False))
     if not name.startswith(_FUNCTIONAL):
@@ -105,12 +111,14 @@ def read(node: Mapping[str, Any]) -> Node | None:
     return Node(*place, "functional", shared(Call(op, group=known, reduce_op=reduce_op * (reduce_op in REDUCE_OPS))))
 
 
-def _c10d(place: tuple[int, int], op: str, arguments: Mapping[str, Any], types: Mapping[str, str]) -> Node | None:
+def _c10d(place: _Place, op: str, arguments: Mapping[str, Any], types: Mapping[str, str]) -> Node:
     names = list(arguments)[: list(arguments).index("process_group")]
     outputs, inputs = _tensors(arguments[names[0]]), _tensors(arguments[names[-1]])
     if any(tensor.device == "meta" for tensor in (*outputs, *inputs)):
-        return None
+        return Node(*place, "meta", shared(Call(op)), outputs[0].storage if outputs else -1)
     dtype, note = _dtype(types[names[-1 if inputs else 0]], inputs or outputs)
+    if any(not tensor.width for tensor in inputs):
+        note = "the size of a sparse tensor is lost, and its call runs with no elements"
     taken, given = ([t.elements * t.width // WIDTHS[dtype] for t in tensors] for tensors in (outputs, inputs))
     call = Call(
         op,
@@ -138,7 +146,7 @@ def _c10d(place: tuple[int, int], op: str, arguments: Mapping[str, Any], types: 
     return Node(*place, "c10d", shared(call), outputs[0].storage if outputs else -1, note=note)
 
 
-def _record(place: tuple[int, int], values: Sequence[Any], types: Sequence[str]) -> Node | None:
+def _record(place: _Place, values: Sequence[Any], types: Sequence[str]) -> Node | None:
     """A wait and a barrier have no tensors, which shifts the rest."""
     start = 0 if isinstance(values[3], str) else 1
     number, group, rank, name, given, taken, *more = values[start:]

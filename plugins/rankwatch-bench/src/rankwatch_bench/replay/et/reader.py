@@ -29,7 +29,10 @@ def read(rank: int, path: Path, advance: Callable[[int], object] = int) -> Trace
     found = sorted(_communication(trace, path, advance), key=attrgetter("id"), reverse=True)
     assembly = _Assembly(trace)
     while found:
-        assembly.add(found.pop())
+        node = found.pop()
+        is_fake = found and (found[-1].kind, found[-1].call.op, found[-1].number) == ("meta", node.call.op, node.number)
+        if node.kind != "meta" and not is_fake:
+            assembly.add(node)
     worlds = (group for group in (*trace.groups, *(call.group for call in set(trace.calls))) if group)
     trace.world = max((len(group.members) for group in worlds if group.name == WORLD), default=0)
     return trace
@@ -61,6 +64,8 @@ class _Assembly:
         self._parents: set[int] = set()
         self._by_storage: dict[int, int] = {}
         self._by_number: dict[int, list[tuple[bool | None, int]]] = defaultdict(list)
+        self._awaited: list[tuple[int, int]] = []
+        """The calls that are waited for before the next is made, and the threads that do."""
 
     def add(self, node: Node) -> None:
         if node.call.op == "wait":
@@ -82,6 +87,10 @@ class _Assembly:
         self._append(node, call)
 
     def _append(self, node: Node, call: Call) -> None:
+        for index, thread in self._awaited:
+            if thread != node.thread:  # which goes on while that one waits
+                self._calls[index] = self._calls[index].but(firm=False)
+        self._awaited = [(len(self._calls), node.thread)]
         self._calls.append(call)
         self._trace.nodes.append(node.id)
         if node.note:
@@ -119,7 +128,7 @@ class _Assembly:
     def _wait(self, node: Node) -> None:
         if node.kind == "functional":
             if (index := self._by_storage.pop(node.number, ANY)) != ANY:
-                self._waited(index, firm=True)
+                self._waited(node, index, firm=True)
             return
         named, entries = node.call.group, self._by_number.pop(node.number, [])
         fitting = [
@@ -131,7 +140,7 @@ class _Assembly:
         chosen = {index for index in fitting if self._name(index) == self._name(fitting[-1])}
         for index in chosen:
             is_sure = len(chosen) == len(fitting) and (node.of_messages or self._calls[index].op not in MESSAGES)
-            self._waited(index, firm=is_sure)
+            self._waited(node, index, firm=is_sure)
         if rest := [entry for entry in entries if entry[1] not in chosen]:
             self._by_number[node.number] = rest
 
@@ -139,6 +148,7 @@ class _Assembly:
         group = self._calls[index].group
         return group.name if group else ""
 
-    def _waited(self, index: int, firm: bool) -> None:
+    def _waited(self, node: Node, index: int, firm: bool) -> None:
         if not self._calls[index].firm:
+            self._awaited.append((index, node.thread))
             self._calls[index] = self._calls[index].but(wait=len(self._calls) - index - 1, firm=firm)

@@ -8,30 +8,35 @@ from collections.abc import Mapping, Sequence
 from rankwatch import ANY
 from rankwatch.text import ranks
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.replay.lost import order, quotas
-from rankwatch_bench.replay.lost.options import Meeting, Options, Party, Signature, meeting_of, signature
+from rankwatch_bench.replay.lost import order, quotas, twins
+from rankwatch_bench.replay.lost.options import Assumption, Meeting, Options, Party, Signature, signature
 from rankwatch_bench.replay.trace import MESSAGES, Call, Trace, TracedGroup
 
 _DECLARE = "If the job made a group that its traces do not list, declare it with --group RANKS."
 
+_Tally = dict[Party, Counter[tuple[Meeting, ...]]]
 
-def infer(traces: Sequence[Trace], groups: Sequence[TracedGroup], assumed: TracedGroup | None) -> str:
-    """Where the calls fit no groups it guesses, for the sake of a verdict, and returns what to say of that."""
+
+def infer(traces: Sequence[Trace], groups: Sequence[TracedGroup], assumptions: Sequence[Assumption]) -> str:
+    """Where the calls fit no groups it guesses, for the sake of a verdict. It returns what to say of a verdict."""
     calls = {call for trace in traces for call in set(trace.calls)}
     if not any(map(_is_lost, calls)):
         return ""
-    options, merges = Options(groups, assumed), any(call.group is None for call in calls)
+    options, merges = Options(groups, assumptions), {call.op in MESSAGES for call in calls if call.group is None}
     fit = _count(traces, options)
-    for trace, meetings in zip(traces, order.choose(traces, options), strict=True):
+    chosen = order.choose(traces, options)
+    apart = twins.separate(traces, chosen, options) if False in merges else [{}] * len(traces)
+    for trace, meetings, own in zip(traces, chosen, apart, strict=True):
         placed = {}
         for (call, meeting), count in Counter(zip(trace.calls, meetings, strict=True)).items():
-            placed[call, meeting] = _placed(options, call, meeting, merges)
+            placed[call, meeting] = _placed(options, call, meeting, (call.op in MESSAGES) in merges)
             if _is_lost(call):
                 trace.notes[_note(options, trace.rank, call, meeting)] += count
         trace.calls = list(map(placed.__getitem__, zip(trace.calls, meetings, strict=True)))
-    return f"The traces have lost their calls' groups, and these fit none that is known. {_DECLARE}" * (
-        merges and not fit
-    )
+        for index, group in own.items():
+            trace.calls[index] = trace.calls[index].but(group=group)
+    how = "which are inferred" if fit else "and these fit none that is known"
+    return f"The traces have lost their calls' groups, {how}. {_DECLARE}" if merges else ""
 
 
 def _is_lost(call: Call) -> bool:
@@ -39,25 +44,36 @@ def _is_lost(call: Call) -> bool:
 
 
 def _count(traces: Sequence[Trace], options: Options) -> bool:
-    """Whether all calls fit."""
-    made: dict[Signature, dict[Party, Counter[tuple[Meeting, ...]]]] = defaultdict(lambda: defaultdict(Counter))
+    """Whether all calls fit. The user's assumptions decide only what the traces leave open."""
+    found = {key: quotas.solve(calls) for key, calls in _tally(traces, options).items()}
+    if options.assumptions:
+        options.assume(key for key, answers in found.items() if len(answers or ()) != 1)
+        for key, calls in _tally(traces, options).items():
+            # An assumption that fits none of several answers leaves them all.
+            if key in options.assumed and ((answers := quotas.solve(calls)) != [] or not found[key]):
+                found[key] = answers
+    for key, answers in found.items():
+        if answers is None or len(answers) > 1:
+            raise _ambiguity(traces, options, key, answers or [])
+        if answers:
+            options.quotas[key] = answers[0]
+    return len(options.quotas) == len(found)
+
+
+def _tally(traces: Sequence[Trace], options: Options) -> Mapping[Signature, _Tally]:
+    made: dict[Signature, _Tally] = defaultdict(lambda: defaultdict(Counter))
     for trace in traces:
         for call, count in Counter(trace.calls).items():
             if not (meetings := options.of(trace.rank, call)):
                 raise BadInput(f"{trace.name(call)} has lost its group, and fits none that is known. {_DECLARE}")
             made[signature(call)][trace.rank, call.op * (call.op in MESSAGES)][meetings] += count
-    for key, calls in made.items():
-        answers = quotas.solve(calls)
-        if answers is None or len(answers) > 1:
-            raise _ambiguity(traces, options, key, answers or [])
-        if answers:
-            options.quotas[key] = answers[0]
-    return len(options.quotas) == len(made)
+    return made
 
 
 def _ambiguity(
     traces: Sequence[Trace], options: Options, key: Signature, answers: Sequence[Mapping[Meeting, int]]
 ) -> BadInput:
+    options.assume(())
     differing = {meeting for answer in answers for meeting in answer if len({a.get(meeting) for a in answers}) > 1}
     calls = ((trace, call) for trace in traces for call in dict.fromkeys(trace.calls) if signature(call) == key)
     found = [(trace, call, options.of(trace.rank, call)) for trace, call in calls]
@@ -68,14 +84,15 @@ def _ambiguity(
     return BadInput(
         f"{trace.name(call)} has lost its {'sender' if call.group else 'group'}, and the traces allow several:"
         f" {'; '.join(ranks(rank for rank, _ in meeting) for meeting in shown)}."
-        " Say which to take for such calls: --assume-group default, or --assume-group RANKS"
+        " Say which to take: --assume-group default, or --assume-group RANKS;"
+        f" for these calls alone, --assume-group {call.op}:{call.count}=RANKS"
     )
 
 
 def _placed(options: Options, call: Call, meeting: Meeting, merges: bool) -> Call:
     """With `merges`, a call that knows its group may pair with one that does not, so both take the same stand-in."""
     is_message = call.op in MESSAGES
-    group = call.group if call.group and not merges else options.world if is_message else options.groups[meeting]
+    group = call.group if call.group and not merges else options.world if is_message else options.groups[meeting][0]
     if not is_message:
         return call.but(group=group)
     peer, _ = meeting[call.op == "send"]
@@ -90,7 +107,7 @@ def _note(options: Options, rank: int, call: Call, meeting: Meeting) -> str:
         lost = "sender of a receive from any rank" if call.peer == ANY else "group of a message"
         return f"the {lost} is lost; the other end is inferred from the calls that can pair with it"
     who = ranks(rank for rank, _ in meeting)
-    if options.assumed and meeting == meeting_of(options.assumed):
+    if quota and signature(call) in options.assumed:
         return f"the group is lost, and is assumed to be {who}, as --assume-group says"
     if quota and sum(option in quota for option in options.of(rank, call)) > 1:
         return f"the group is lost; counting shows how many equal calls ran on {who}, and their order is assumed"

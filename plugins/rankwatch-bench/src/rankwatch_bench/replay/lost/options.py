@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from rankwatch import ANY
 from rankwatch_bench.replay.trace import MESSAGES, Call, TracedGroup
@@ -15,21 +16,37 @@ Meeting = tuple[Party, ...]
 Signature = tuple[object, ...]
 
 
+class Assumption(NamedTuple):
+    """The group to take for all calls, for an op's, or for those of a count too. No members stand for the world."""
+
+    members: tuple[int, ...]
+    op: str = ""
+    elements: int | None = None
+
+
 class Options:
-    def __init__(self, groups: Sequence[TracedGroup], assumed: TracedGroup | None) -> None:
+    def __init__(self, groups: Sequence[TracedGroup], assumptions: Sequence[Assumption]) -> None:
         """The first group is the world."""
-        self.world, self.assumed = groups[0], assumed
-        self.groups: dict[Meeting, TracedGroup] = {}
-        """Nothing tells groups of the same members apart, so the first stands for all."""
+        self.world = groups[0]
+        self.assumptions = assumptions
+        self.assumed: set[Signature] = set()
+        """The calls that the assumptions are applied to."""
+        self.groups: dict[Meeting, list[TracedGroup]] = {}
+        """Counting cannot tell groups of the same members apart, so the first stands for all."""
         self.quotas: dict[Signature, Mapping[Meeting, int]] = {}
         """A signature that is not here fits no groups."""
         self.of = functools.cache(self._find)
         self._own: list[list[TracedGroup]] = [[] for _ in self.world.members]
         self._taken: Counter[tuple[int, Signature, Meeting]] = Counter()
         for group in sorted(groups, key=lambda group: -len(group.members)):
-            if self.groups.setdefault(meeting_of(group), group) is group:
-                for rank in group.members:
-                    self._own[rank].append(group)
+            twins = self.groups.setdefault(meeting_of(group), [])
+            for rank in () if twins else group.members:
+                self._own[rank].append(group)
+            twins.append(group)
+
+    def assume(self, keys: Iterable[Signature]) -> None:
+        self.assumed = set(keys)
+        self.of.cache_clear()
 
     def left(self, rank: int, call: Call) -> list[Meeting]:
         """The largest comes first. A group of one would take any call, and so explains none that does not fit."""
@@ -49,8 +66,11 @@ class Options:
 
     def _find(self, rank: int, call: Call) -> tuple[Meeting, ...]:
         groups = [call.group] if call.group else [group for group in self._own[rank] if call.fits(rank, group.members)]
-        if self.assumed and not call.group:
-            groups = [group for group in groups if group.members == self.assumed.members] or groups
+        if not call.group and signature(call) in self.assumed:
+            scopes = ((call.op, call.count), (call.op, None), ("", None))
+            given = ([one.members for one in self.assumptions if (one.op, one.elements) == scope] for scope in scopes)
+            wanted = (members or self.world.members for members in next(filter(None, given), []))
+            groups = [g for members in wanted for g in groups if tuple(sorted(g.members)) == members][:1] or groups
         if call.op not in MESSAGES:
             return tuple(map(meeting_of, groups))
         peers = (
