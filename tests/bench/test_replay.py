@@ -111,10 +111,8 @@ def test_run_folder_of_a_faulty_job_gives_its_verdict(tmp_path, capfd):
 
 
 def test_run_folder_says_that_earlier_worlds_are_left_out_and_is_not_written_over(tmp_path, capfd):
-    script = (
-        "import rankwatch\nfor calls in (3, 1):\n  with rankwatch.init('mpi') as w: [w.barrier() for _ in range(calls)]"
-    )
-    run = watch(tmp_path, ["mpiexec", "-n", 2, sys.executable, "-c", script])
+    (tmp_path / "job.py").write_text("import rankwatch\nrankwatch.init('mpi').barrier()\n")
+    run = watch(tmp_path, ["sh", "-c", f"for _ in 1 2; do mpiexec -n 2 {sys.executable} job.py; done"])
     flags = ["--dry-run", "--trace-path", str(run.folder)]
     assert "is a run folder. Pass --trace-type journal" in in_process(tmp_path, capfd, "replay", *flags).err
     replayed = in_process(tmp_path, capfd, "replay", *flags, "--trace-type", "journal")
