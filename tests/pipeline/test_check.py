@@ -25,7 +25,7 @@ def found(problems):
     [
         ["0F0 0B0"],
         ["0F1 0F0 0I0 0B1 0W0", LAST],
-        [SENDER, RECEIVER],
+        [f"{SENDER} 0REDUCE_GRAD", f"{RECEIVER} 1REDUCE_GRAD"],
         ["0F0 2F0 2B0 0B0", "1F0 3F0 3B0 1B0"],
         ["0F0 3F0 3B0 0B0", "1F0 2F0 2B0 1B0"],
         ["1F0 1B0", "0F0 2F0 3F0 3B0 2B0 0B0"],
@@ -114,6 +114,17 @@ def test_idle_cells_count_only_in_lockstep():
     assert found(hurried.errors) == [(0, 2, "0B0", "order")]
 
 
+def test_lockstep_runs_single_computations_and_sends_to_a_neighbour_on_the_same_rank():
+    result = check(rows("0F0 0F1 - - 0B0 0B1 0REDUCE_GRAD", "- 1F0 (1F1;1B0) 1B1"), lockstep=True)
+    assert found(result.errors) == [(0, 6, "0REDUCE_GRAD", "lockstep"), (1, 2, "1B0", "lockstep")]
+    assert found(check(rows("0F0 1F0 1B0 0B0"), lockstep=True).warnings) == [(0, 0, "0F0", "lockstep")]
+
+
+def test_schedule_with_messages_is_warned_that_nothing_will_scale_its_gradients():
+    result = check(rows(SENDER, RECEIVER))
+    assert result.ok and ["no REDUCE_GRAD" in warning.reason for warning in result.warnings] == [True, True]
+
+
 @pytest.mark.parametrize(
     ("texts", "expected"),
     [
@@ -164,4 +175,6 @@ def test_every_valid_sample_passes_and_every_broken_one_is_refused_for_its_reaso
     for path in files:
         result = check(path)
         expected = REASONS[path.stem.removeprefix("broken_")] if path.name.startswith("broken_") else []
-        assert [problem.code for problem in (*result.errors, *result.warnings)] == expected, path.name
+        unscaled = result.schedule.has_comms and "REDUCE_GRAD" not in path.read_text()
+        assert [error.code for error in result.errors] == expected, path.name
+        assert [warning.code for warning in result.warnings] == ["missing"] * 2 * unscaled, path.name

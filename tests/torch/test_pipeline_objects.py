@@ -6,8 +6,10 @@ from random import Random
 from types import SimpleNamespace
 
 import pytest
+import torch
 from random_schedules import mutated, placement, spelled, valid
-from torch.distributed.pipelining import schedules
+from torch.distributed.pipelining import PipelineStage, schedules
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rankwatch_pipeline import BadInput, check, load, private, timeline
 
@@ -63,6 +65,31 @@ def test_object_is_judged_by_what_it_would_run_and_by_its_own_sizes():
     assert {error.code for error in check(schedule).errors} == {"pairing"}
     schedule._n_microbatches = 5
     assert "missing" in {error.code for error in check(load(schedule, comms=False)).errors}
+
+
+@pytest.mark.parametrize("scale_grads", [True, False])
+def test_object_that_is_to_scale_its_gradients_must_reduce_them(scale_grads):
+    schedule = made(schedules.ScheduleLoopedBFS, 2, 4, 2, scale_grads=scale_grads)
+    for row in schedule.pipeline_order_with_comms.values():
+        row[:] = (action for action in row if "REDUCE_GRAD" not in str(action))
+    result = check(schedule)
+    assert (len(result.errors), len(result.warnings)) == ((4, 0) if scale_grads else (0, 4))
+
+
+def test_object_must_hold_the_stages_that_its_row_runs():
+    def checked(kind, held):
+        stages = [PipelineStage(torch.nn.Linear(1, 1), number, 4, torch.device("cpu")) for number in held]
+        return check(kind(stages, 4))
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        assert not checked(schedules.ScheduleZBVZeroBubble, [0, 3]).findings
+        (error,) = checked(schedules.ScheduleZBVZeroBubble, [0, 2]).errors
+        assert (error.code, error.reason) == ("placement", "stage 3 is not among those of this rank, [0, 2]")
+        (warning,) = checked(schedules.ScheduleInterleaved1F1B, [2, 0]).warnings
+        assert "given as [2, 0]" in warning.reason
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("form", ["compute_only", "compute_comms"])

@@ -69,9 +69,20 @@ def loop_of(schedule: object) -> Loop | None:
     return next((loop for loop in Loop if _is_a(schedule, loop.value)), None)
 
 
-def is_lockstep(schedule: object) -> bool:
+def _keeps(schedule: object, loop: Loop) -> bool:
     runs = getattr(type(schedule), "_step_microbatches", None)
-    return getattr(runs, "__qualname__", "") == f"{Loop.LOCKSTEP.value}._step_microbatches"
+    return getattr(runs, "__qualname__", "") == f"{loop.value}._step_microbatches"
+
+
+def is_lockstep(schedule: object) -> bool:
+    return _keeps(schedule, Loop.LOCKSTEP)
+
+
+def scales_by_action(schedule: Any) -> bool:
+    """Whether its gradients are to be scaled, and nothing but a REDUCE_GRAD will do so."""
+    is_plain = _keeps(schedule, Loop.RUNTIME) and hasattr(sys.modules.get(TORCH_SCHEDULES), "REDUCE_GRAD")
+    is_lowered = is_plain and getattr(schedule, "pipeline_order_with_comms", None) and not customised(schedule)
+    return bool(is_lowered and schedule.scale_grads and schedule._n_microbatches > 1)
 
 
 def order(schedule: Any, *, comms: bool = True) -> Mapping[int, Sequence[object]]:
@@ -107,6 +118,15 @@ def seat(schedule: Any) -> tuple[int, Sequence[int]]:
     return stage.stage_index if is_single else schedule.rank, ranks
 
 
+def held(schedule: Any) -> tuple[int, tuple[int, ...]] | None:
+    """None for stand-ins of stages, whose numbers mean nothing."""
+    stages = getattr(schedule, "_stages", ())
+    real = tuple(getattr(sys.modules.get(TORCH_STAGES), name, ()) for name in ("PipelineStage", "_PipelineStage"))
+    if stages and all(isinstance(stage, real) for stage in stages):
+        return schedule.rank, tuple(stage.stage_index for stage in stages)
+    return None
+
+
 def has_backward(schedule: Any) -> bool:
     return bool(schedule._has_backward)
 
@@ -120,6 +140,14 @@ def first_part(action: Any) -> tuple[str, int, int | None]:
     """Its kind, stage and microbatch; of an overlap, those that run first."""
     part = action.sub_actions[0] if action.sub_actions else action
     return part.computation_type, part.stage_index, part.microbatch_index
+
+
+def hide_from_compiler(function: Any, *, and_callees: bool) -> None:
+    """Keep torch.compile from tracing into a function, and from compiling it when it is called."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if and_callees else usual))
+    function._torchdynamo_disable = True
 
 
 class PaddleSeat(NamedTuple):

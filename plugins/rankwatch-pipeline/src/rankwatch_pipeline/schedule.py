@@ -44,6 +44,10 @@ class Schedule:
     actions: Actions
     lockstep: bool = False
     """Its runtime exchanges data between steps, as PipelineScheduleMulti's own loop does, so that idle cells count."""
+    scales: bool = False
+    """Its object has `scale_grads`, which only a REDUCE_GRAD carries out."""
+    held: tuple[int, tuple[int, ...]] | None = None
+    """The rank of its object, and the stages that it was given."""
     _rows: dict[int, tuple[str, ...]] = field(default_factory=dict, init=False)
 
     @cached_property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import index
 from typing import Any
 
 from rankwatch_pipeline import cells, extent, files, private
@@ -55,6 +56,7 @@ def resized(schedule: Schedule, stages: int | None, microbatches: int | None, lo
         return schedule
     stages = schedule.stages if stages is None else stages
     microbatches = schedule.microbatches if microbatches is None else microbatches
+    stages, microbatches = index(stages), index(microbatches)
     if min(stages, microbatches) < 1 or stages * microbatches > cells.MOST_ACTIONS:
         raise BadInput(
             f"{stages:,} stages by {microbatches:,} microbatches are out of bounds: each must be at least 1, and their"
@@ -77,6 +79,7 @@ def _from_torch(source: Any, comms: bool) -> Schedule:
     stages, microbatches, ranks = private.sizes(source)
     rows = {rank: private.cells(source, actions) for rank, actions in order.items()}
     schedule = _assemble(_listed({**dict.fromkeys(range(ranks), ()), **rows}), name)
+    schedule = replace(schedule, scales=comms and private.scales_by_action(source), held=private.held(source))
     return resized(schedule, stages, microbatches, private.is_lockstep(source))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from rankwatch_pipeline.proof import coverage, gradients, messages, order, simulation
+from rankwatch_pipeline.proof import lockstep as in_lockstep
 from rankwatch_pipeline.proof.layout import Layout
 from rankwatch_pipeline.proof.result import Problem, Result
 from rankwatch_pipeline.sources import Source, load
@@ -22,10 +23,11 @@ def check(
     """
     layout = Layout(load(source, stages=stages, microbatches=microbatches, lockstep=lockstep))
     errors = chain(
-        *(checks.errors(layout) for checks in (coverage, order, messages, gradients)),
+        *(checks.errors(layout) for checks in (coverage, order, messages, gradients, in_lockstep)),
         simulation.errors(layout, simulation.simulate(layout)),
     )
-    return Result(layout.schedule, _sorted(errors), _sorted(gradients.warnings(layout)))
+    warnings = chain(*(checks.warnings(layout) for checks in (coverage, gradients, in_lockstep)))
+    return Result(layout.schedule, _sorted(errors), _sorted(warnings))
 
 
 def _sorted(problems: Iterable[Problem]) -> tuple[Problem, ...]:

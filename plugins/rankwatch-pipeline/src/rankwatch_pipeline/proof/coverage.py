@@ -12,8 +12,23 @@ from rankwatch_pipeline.proof.result import Problem
 
 
 def errors(layout: Layout) -> Iterator[Problem]:
-    for check in (_out_of_range, _misplaced, _repeated, _never_run, _half_run):
+    for check in (_out_of_range, _misplaced, _not_held, _repeated, _never_run, _half_run):
         yield from check(layout)
+
+
+def warnings(layout: Layout) -> Iterator[Problem]:
+    rank, held = layout.schedule.held or (0, ())
+    if list(held) != sorted(held):
+        yield Problem(rank, 0, "", "placement", f"the stages are given as {[*held]}, which hangs shape inference")
+
+
+def _not_held(layout: Layout) -> Iterator[Problem]:
+    if layout.schedule.held:
+        rank, held = layout.schedule.held
+        actions = layout.index[layout.in_range & (layout.rank == rank)]
+        stages, firsts = np.unique(layout.stage[actions], return_index=True)
+        for action, stage in where(~np.isin(stages, held), actions[firsts], stages):
+            yield layout.problem(action, "placement", f"stage {stage} is not among those of this rank, {[*held]}")
 
 
 def _out_of_range(layout: Layout) -> Iterator[Problem]:

@@ -26,16 +26,24 @@ def errors(layout: Layout) -> Iterator[Problem]:
         if (first := seen.setdefault(stage, action)) != action:
             reason = f"runs twice: {layout.cite(first, action)} has scaled the gradients already"
             yield layout.problem(action, "duplicate", reason)
+    if layout.schedule.scales:
+        yield from _unreduced(layout)
 
 
 def warnings(layout: Layout) -> Iterator[Problem]:
-    reduced = np.isin(np.arange(layout.schedule.stages), layout.stage[layout.kind == kinds.REDUCE_GRAD])
-    lasts = _last_backwards(layout)
-    for (last,) in where(reduced.any() & ~reduced & (lasts != ABSENT), lasts):
-        reason = "no REDUCE_GRAD follows, so this stage's gradients are not reduced and scaled as the others' are"
-        yield layout.problem(last, "missing", reason)
+    """torch adds REDUCE_GRAD along with the sends and receives, and to no schedule that has those."""
+    if not layout.schedule.scales and (layout.schedule.has_comms or (layout.kind == kinds.REDUCE_GRAD).any()):
+        yield from _unreduced(layout)
     if np.isin(layout.kind, (kinds.UNSHARD, kinds.RESHARD)).any():
         yield from _sharding(layout)
+
+
+def _unreduced(layout: Layout) -> Iterator[Problem]:
+    reduced = np.isin(np.arange(layout.schedule.stages), layout.stage[layout.kind == kinds.REDUCE_GRAD])
+    lasts = _last_backwards(layout)
+    for (last,) in where(~reduced & (lasts != ABSENT), lasts):
+        reason = "no REDUCE_GRAD follows, so this stage's gradients are neither reduced nor scaled"
+        yield layout.problem(last, "missing", reason)
 
 
 def _last_backwards(layout: Layout) -> Numbers:

@@ -22,7 +22,7 @@ class Problem:
     step: int | None
     action: str
     code: str
-    """range, placement, duplicate, missing, order, pairing, cycle or sharding"""
+    """range, placement, duplicate, missing, order, pairing, cycle, lockstep or sharding"""
     reason: str
 
     def __str__(self) -> str:
