@@ -47,6 +47,26 @@ def test_watching_changes_no_gradient(tmp_path, each_recorder):
     assert digests(watch(tmp_path, forked("healthy"))) == plain and len(plain) == 3 * len(BUILT_IN)
 
 
+@slow
+def test_job_that_compiles_around_its_step_gets_the_same_graphs(tmp_path, each_recorder):
+    plain = digests(unwatched(tmp_path, forked("compiles_around_the_step", ranks=2)))
+    assert digests(watch(tmp_path, forked("compiles_around_the_step", ranks=2))) == plain
+    assert len(plain) == 4 and all(graphs for _, graphs in plain.values())
+
+
+@slow
+def test_exception_that_all_ranks_have_caught_is_not_given_as_the_place_of_a_later_fault(tmp_path):
+    run = watch(tmp_path, forked("catches_and_stalls"), *IMPATIENT)
+    assert_fault(run, "stalled", [1], proven=False)
+    assert not run.verdict["explanations"][0]["brief"] and "It has left the schedule since." in run.err
+
+
+@slow
+def test_no_rank_is_placed_at_a_backward_in_an_evaluation(tmp_path):
+    run = watch(tmp_path, forked("stalls_in_evaluation"), *IMPATIENT)
+    assert [one["kind"] for one in explained(run, action="1F3")["positions"]] == ["F"] * 3
+
+
 def cases(default):
     """The stage is rank 1's last."""
     stages = dict.fromkeys(BUILT_IN[:2], 1) | dict.fromkeys(BUILT_IN[2:], 4)

@@ -1,5 +1,6 @@
 """pipelined.py SCENARIO [SCHEDULE [ARGUMENT...]]: real pipelines, healthy or with one fault."""
 
+import contextlib
 import ctypes
 import hashlib
 import json
@@ -226,6 +227,44 @@ def random_files(rank):
         for stage in pipeline.stages:
             torch.testing.assert_close(stage.submod.linear.weight.grad, whole[stage.stage_index].linear.weight.grad)
         tell(rank=rank, seed=seed)
+
+
+def compiles_around_the_step(rank):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(len(graph.graph.nodes))
+        return graph.forward
+
+    for name in ("1F1B", "Interleaved1F1B"):
+        pipeline = Pipeline(name)
+        for stage in pipeline.stages:
+            stage.submod.forward = lambda batch, layer=stage.submod: layer.linear(batch).sum() + batch
+        pipeline.step()
+        torch.compile(pipeline.step, backend=backend)()
+        torch.compiler.reset()
+        data = ([pipeline.batch], None) if rank == 0 else ([], pipeline.batch)
+        torch.compile(pipeline.schedule.step, backend=backend)(*data[0], target=data[1])
+        tell(schedule=name, rank=rank, digest=[pipeline.digest(), list(graphs)])
+
+
+def catches_and_stalls(rank):
+    pipeline = Pipeline("1F1B")
+    pipeline.step()
+    pipeline.schedule._step_microbatches = lambda *_, **__: raises()
+    with contextlib.suppress(ValueError):
+        pipeline.step()
+    if rank == 1:
+        sleeps()
+    dist.barrier()
+
+
+def stalls_in_evaluation(rank):
+    pipeline = Pipeline("1F1B", Trap(sleeps, "forward", 1, 3))
+    pipeline.step()
+    pipeline.trap.is_armed = True
+    pipeline.step("eval")
+    dist.barrier()
 
 
 def defeats_the_plugin(rank):

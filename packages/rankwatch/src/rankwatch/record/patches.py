@@ -29,8 +29,9 @@ class Patches:
         original = getattr(owner, name)
         stored = vars(owner)[name]  # not `original`: a pybind method loses its binding when read from the class
         wrapper = make(original)
-        for attribute in ("__name__", "__doc__"):
-            with contextlib.suppress(AttributeError):
+        wrapper.__annotations__ = {}
+        for attribute in ("__name__", "__doc__", "__annotations__"):
+            with contextlib.suppress(AttributeError, NameError):
                 setattr(wrapper, attribute, getattr(original, attribute))
         # Named after where it now lives, which is where pickle looks for it.
         in_class = isinstance(owner, type)

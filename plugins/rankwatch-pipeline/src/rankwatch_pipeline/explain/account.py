@@ -10,9 +10,8 @@ from rankwatch import Explanation, Snapshot, State, Verdict
 from rankwatch.text import ranks
 from rankwatch_pipeline import table
 from rankwatch_pipeline.explain import flaws, wording
-from rankwatch_pipeline.explain.positions import Position, position
+from rankwatch_pipeline.explain.positions import Position, position, was_caught
 from rankwatch_pipeline.plan import TOPIC
-from rankwatch_pipeline.private import SCHEDULE_FILES
 
 _MOST_COLUMNS = 6
 _MOST_SENTENCES = 3
@@ -49,7 +48,8 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
         "disagreements": differences,
         "errors": [asdict(error) for error in errors[:_MOST_ERRORS]],
     }
-    brief = wording.brief(plan.schedule, focus) if culprits or not blamed else ""
+    is_over = all(not one.is_inside or was_caught(snapshot, one) for one in members)
+    brief = wording.brief(plan.schedule, focus) if (culprits or not blamed) and not is_over else ""
     return Explanation(TOPIC, brief, tuple(lines), *_table(members, focus, anchor, blamed), facts)
 
 
@@ -72,10 +72,9 @@ def _anchor(verdict: Verdict, snapshot: Snapshot) -> Position | None:
 
 def _is_past(snapshot: Snapshot, at: Position) -> bool:
     """It caught what the schedule raised, and has gone on to other calls."""
-    state = snapshot.ranks[at.rank]
-    fatal = state.ending.stack if state.ending else ()
-    if not at.raised or any(frame.file.endswith(SCHEDULE_FILES) for frame in fatal):
+    if not was_caught(snapshot, at):
         return False
+    state = snapshot.ranks[at.rank]
     since = state.bookmark.moved_at if state.bookmark else 0.0
     later = (task for task in reversed(state.tasks) if task.issued_at > since and task.op != "destroy")
     return any(task.state is State.FINISHED for task in later)

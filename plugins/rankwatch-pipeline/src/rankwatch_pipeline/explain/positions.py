@@ -11,6 +11,7 @@ from rankwatch import Snapshot
 from rankwatch_pipeline import kinds
 from rankwatch_pipeline.kinds import NONE
 from rankwatch_pipeline.plan import AFTER, FORMAT, PHASES, TOPIC, WAITING, Place, Plan
+from rankwatch_pipeline.private import SCHEDULE_FILES
 
 _MOST_PLANS = 512
 _AT_ONCE = (kinds.SEND_F, kinds.SEND_B, kinds.RESHARD)
@@ -59,6 +60,12 @@ def position(snapshot: Snapshot, rank: int) -> Position:
     action, kind = (None, None) if place.kind == NONE else (_spell(place), kinds.NAMES[place.kind])
     fields = (PHASES[place.phase], place.iteration, bool(place.has_raised), step, stage, action, kind, microbatch)
     return Position(rank, *fields, plan, cells, mark.ranks)
+
+
+def was_caught(snapshot: Snapshot, at: Position) -> bool:
+    """An exception has left the schedule, and is not what ended the rank."""
+    ending = snapshot.ranks[at.rank].ending if at.raised else None
+    return at.raised and not any(frame.file.endswith(SCHEDULE_FILES) for frame in (ending.stack if ending else ()))
 
 
 @functools.lru_cache(_MOST_PLANS)

@@ -17,7 +17,11 @@ _MOST_REMEMBERED = 16
 
 
 def install(trail: Trail) -> None:
-    trail.observe_all(private.TORCH_EVENTS, _Follower(trail))
+    """A job that compiles the function around its step must still get its stages compiled."""
+    private.hide_from_compiler(trail.recorder.shield(install), and_callees=True)  # all shields share their code
+    for wrapper in trail.observe_all(private.TORCH_EVENTS, _Follower(trail)):
+        wrapper.__code__ = wrapper.__code__.replace()  # the adapter's wrappers share it, and hide what they call
+        private.hide_from_compiler(wrapper, and_callees=False)
 
 
 class _Follower:
@@ -25,6 +29,8 @@ class _Follower:
         self._trail = trail
         self._receives_late = False
         """The loop posts a receive only when it needs the data. The others do so long before."""
+        self._skips_backwards = False
+        """Such a loop calls the stage's backward in an evaluation too, where that does nothing."""
         self._customised: set[str] = set()
         self._texts: deque[tuple[object, list[object], str]] = deque(maxlen=_MOST_REMEMBERED)
 
@@ -37,6 +43,7 @@ class _Follower:
         actions = private.order(schedule).get(row, ())
         stages, microbatches, _ = private.sizes(schedule)
         self._receives_late, self._customised = loop is Loop.SINGLE, private.customised(schedule)
+        self._skips_backwards = self._receives_late and not private.has_backward(schedule)
         lockstep = private.is_lockstep(schedule)
         settings = (type(schedule).__name__, stages or 0, microbatches or 0, row)
         manner = (private.has_backward(schedule), loop is Loop.RUNTIME or lockstep, lockstep)
@@ -66,7 +73,7 @@ class _Follower:
             self._trail.move(WAITING, FORWARD, stage.stage_index, fwd_chunk_id)
 
     def on_backward_input(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> None:
-        if self._receives_late:
+        if self._receives_late and not self._skips_backwards:
             self._trail.move(WAITING, BACKWARD, stage.stage_index, bwd_chunk_id)
 
     def on_forward(self, stage: Any, fwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:
@@ -78,6 +85,8 @@ class _Follower:
     def on_backward(
         self, stage: Any, bwd_chunk_id: int = NONE, loss: object = None, full_backward: bool = True, *_: Any, **__: Any
     ) -> After | None:
+        if self._skips_backwards:
+            return None
         return self._trail.move(RUNNING, BACKWARD if full_backward else INPUT, stage.stage_index, bwd_chunk_id)
 
     def on_weights(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:

@@ -24,7 +24,7 @@ class Trail:
         self.action = (NONE, NONE, NONE)
         """Its kind, stage and microbatch."""
         self._phase = FINISHED
-        self._recorder = recorder
+        self.recorder = recorder
         self._patches = patches
         self._iteration = 0
         self._live_on: int | None = None
@@ -33,13 +33,17 @@ class Trail:
         self._lacking = ""
         """It is said only once a schedule runs: every job of Paddle's imports its pipelines."""
 
-    def observe_all(self, events: Iterable[Event], follower: object) -> None:
+    def observe_all(self, events: Iterable[Event], follower: object) -> list[Any]:
+        """It returns the wrappers."""
+        wrappers = []
         for module, owner, function, event in events:
             home = getattr(sys.modules.get(module), owner, None) if owner else sys.modules.get(module)
             if function in getattr(home, "__dict__", ()):
-                self._patches.wrap(home, function, self._recorder.around(getattr(follower, f"on_{event}")))
+                around = self.recorder.around(getattr(follower, f"on_{event}"))
+                wrappers.append(self._patches.wrap(home, function, around))
             elif event in NEEDED:
                 self._lacking = f"this release has no {owner}.{function}"
+        return wrappers
 
     @property
     def is_live(self) -> bool:
@@ -51,15 +55,15 @@ class Trail:
             return self._mute() if self.is_live and schedule is not self._schedule else None
         described, obstacle = None, self._lacking
         try:
-            described = describe() if self._recorder.joined and not obstacle else None
+            described = describe() if self.recorder.joined and not obstacle else None
         except (AttributeError, LookupError, TypeError) as error:
             obstacle = f"{type(error).__name__}: {error}"
         if obstacle:
-            self._recorder.warn(f"{type(schedule).__name__} is not followed ({obstacle}); verdicts will name no stage")
+            self.recorder.warn(f"{type(schedule).__name__} is not followed ({obstacle}); verdicts will name no stage")
         if described is None:
-            self._recorder.follow(TOPIC, None)
+            self.recorder.follow(TOPIC, None)
             return None
-        self._recorder.follow(TOPIC, *described)
+        self.recorder.follow(TOPIC, *described)
         self._iteration += 1
         self._live_on, self._schedule, self.step = get_ident(), schedule, NONE
         self.move(PREPARING, NONE, NONE, NONE)
@@ -70,20 +74,20 @@ class Trail:
         if self._live_on != get_ident():
             return None
         self._phase, self.action = phase, (kind, stage, microbatch)
-        self._recorder.mark(self._iteration, phase, self.step, kind, stage, microbatch)
+        self.recorder.mark(self._iteration, phase, self.step, kind, stage, microbatch)
         return self._done
 
     def _done(self, _result: Any, error: BaseException | None) -> None:
         if error is None:
             self._phase = AFTER
-            self._recorder.mark(self._iteration, AFTER, self.step, *self.action)
+            self.recorder.mark(self._iteration, AFTER, self.step, *self.action)
 
     def _end(self, _result: Any, error: BaseException | None) -> None:
         self._live_on = self._schedule = None
         if error is None:
-            self._recorder.mark(self._iteration, FINISHED, NONE, NONE, NONE, NONE)
+            self.recorder.mark(self._iteration, FINISHED, NONE, NONE, NONE, NONE)
         else:
-            self._recorder.mark(self._iteration, self._phase, self.step, *self.action, True)
+            self.recorder.mark(self._iteration, self._phase, self.step, *self.action, True)
 
     def _mute(self) -> After:
         def unmute(_result: Any, _error: BaseException | None) -> None:
