@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import index
+from numbers import Integral
 from typing import Any
 
 from rankwatch_pipeline import cells, extent, files, private
@@ -56,7 +56,8 @@ def resized(schedule: Schedule, stages: int | None, microbatches: int | None, lo
         return schedule
     stages = schedule.stages if stages is None else stages
     microbatches = schedule.microbatches if microbatches is None else microbatches
-    stages, microbatches = index(stages), index(microbatches)
+    if not (isinstance(stages, Integral) and isinstance(microbatches, Integral)):
+        raise BadInput(f"stages and microbatches are whole numbers, and not {stages!r} and {microbatches!r}")
     if min(stages, microbatches) < 1 or stages * microbatches > cells.MOST_ACTIONS:
         raise BadInput(
             f"{stages:,} stages by {microbatches:,} microbatches are out of bounds: each must be at least 1, and their"

@@ -33,6 +33,8 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
     sizes = f"{plan.stages:,} stages, {plan.microbatches:,} microbatches"
     lines = [f"{plan.schedule} on {ranks(anchor.pipeline)}, iteration {anchor.iteration:,}: {sizes}."]
     lines += [wording.sentence(snapshot, one) for one in culprits[:_MOST_SENTENCES] or [anchor]]
+    is_over = all(not one.is_inside or was_caught(snapshot, one) for one in members)
+    lines += ["Every rank has left the schedule since, so the fault may lie elsewhere."] * is_over
     lines += differences
     if errors:
         own_numbers = "" if anchor.pipeline == tuple(range(len(members))) else ", by ranks within the pipeline"
@@ -48,7 +50,6 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
         "disagreements": differences,
         "errors": [asdict(error) for error in errors[:_MOST_ERRORS]],
     }
-    is_over = all(not one.is_inside or was_caught(snapshot, one) for one in members)
     brief = wording.brief(plan.schedule, focus) if (culprits or not blamed) and not is_over else ""
     return Explanation(TOPIC, brief, tuple(lines), *_table(members, focus, anchor, blamed), facts)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankwatch import Snapshot
 from rankwatch_pipeline import kinds
-from rankwatch_pipeline.explain.positions import Position, was_caught
+from rankwatch_pipeline.explain.positions import Position
 
 _UNKNOWN = {
     "unseen": "has left no word of its place in the schedule",
@@ -24,10 +24,6 @@ def brief(schedule: str, at: Position) -> str:
 
 
 def sentence(snapshot: Snapshot, at: Position) -> str:
-    return _place(snapshot, at) + " It has left the schedule since." * was_caught(snapshot, at)
-
-
-def _place(snapshot: Snapshot, at: Position) -> str:
     if at.plan is None:
         return f"Rank {at.rank} {_UNKNOWN[at.state]}."
     state = snapshot.ranks[at.rank]
