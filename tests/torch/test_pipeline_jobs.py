@@ -1,5 +1,6 @@
 """Real torch pipelines under `rankwatch run`."""
 
+import json
 import socket
 import sys
 from pathlib import Path
@@ -58,7 +59,7 @@ def test_job_that_compiles_around_its_step_gets_the_same_graphs(tmp_path, each_r
 def test_exception_that_all_ranks_have_caught_is_not_given_as_the_place_of_a_later_fault(tmp_path):
     run = watch(tmp_path, forked("catches_and_stalls"), *IMPATIENT)
     assert_fault(run, "stalled", [1], proven=False)
-    assert not run.verdict["explanations"][0]["brief"] and "It has left the schedule since." in run.err
+    assert not run.verdict["explanations"][0]["brief"] and "Every rank has left the schedule since" in run.err
 
 
 @slow
@@ -177,6 +178,20 @@ def test_random_schedules_that_the_checker_passes_give_the_right_gradients_in_to
     run = watch(tmp_path, forked("random_files"), *KILL)
     assert_healthy(run)
     assert len(run.told) == 3 * 24
+
+
+@slow
+def test_even_pipeline_has_no_straggler_under_one_watcher_or_several(tmp_path):
+    assert watch(tmp_path, forked("even_stages")).verdict["stragglers"] == []
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    (tmp_path / "nodes").mkdir()
+    with Nodes(tmp_path / "nodes") as nodes:
+        for rank in range(3):
+            nodes.start([sys.executable, JOB, "even_stages"], env={**world, "RANK": str(rank)})
+        nodes.wait()
+        verdict = json.loads((nodes.folder / "verdict.json").read_text())
+    assert (verdict["cause"], verdict["stragglers"]) == ("none", [])
 
 
 @slow

@@ -134,6 +134,14 @@ def slow_stages(rank):
     dist.barrier()
 
 
+def even_stages(rank):
+    """The first stage always ends last, and so is the last to report the loss."""
+    pipeline = Pipeline("1F1B", lambda where, *_: time.sleep(0.02 * (where != "loss")), microbatches=3)
+    for _ in range(15):
+        pipeline.step()
+        dist.all_reduce(torch.ones(1))
+
+
 def slow_weights(rank):
     """Rank 0 ends with weight backwards, which send nothing, while the others wait for it in the barrier."""
     pipeline = from_rows(

@@ -75,6 +75,13 @@ class Timings(NamedTuple):
     """The time over which they were made, without the few longest pauses."""
 
 
+class Messaging(NamedTuple):
+    """The part of one rank's recent time that it waited in sends and receives, and some of their peers."""
+
+    share: float = 0.0
+    peers: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class SilentNode:
     """A watcher that has stopped reporting. Its ranks are unknown, and are left out of `Snapshot.ranks`."""
@@ -200,6 +207,8 @@ class RankState:
     timings: Mapping[Channel, Timings] | None = None
     """They reach further back than the tasks that another node sends. None where the tasks tell all."""
     bookmark: Bookmark | None = None
+    messaging: Messaging | None = None
+    """Like `timings`, it is None where the tasks tell all."""
 
     @_lazy
     def history(self) -> History:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rankwatch.diagnose import wording
 from rankwatch.diagnose.collector import collector_paused
-from rankwatch.snapshot import RankState, Snapshot, Timings
+from rankwatch.snapshot import Messaging, RankState, Snapshot, Timings
 from rankwatch.stack import Stack, innermost
 from rankwatch.task import Channel, CommTask, State
 from rankwatch.verdict import Straggler
@@ -26,6 +26,7 @@ _LEAST_DELAY = 0.001
 """Members of one call are let go this far apart by the transport itself."""
 _OUTLIERS = 3
 _MOST_NAMED = 64
+_MOST_PEERS = 16
 
 
 class Load(NamedTuple):
@@ -54,6 +55,8 @@ class _Line:
 class _Tally:
     waits: float = 0.0
     causes: float = 0.0
+    excused: float = 0.0
+    """The part of `causes` that its own waits for messages account for."""
     lines: list[_Line] = field(default_factory=list)
 
 
@@ -67,7 +70,7 @@ def find(snapshot: Snapshot) -> tuple[Straggler, ...]:
             if line := max(lines, key=lambda line: line.share, default=None):
                 late = [delay for delay in line.delays if delay >= _LEAST_DELAY]
                 share = sum(other.share for other in lines)
-                if share - tally.waits >= _LEAST_SHARE:
+                if share - tally.waits - tally.excused >= _LEAST_SHARE:
                     (site,) = wording.sites([(rank, innermost(line.stack))]) or (None,)
                     figures = (len(late), len(line.delays), round(statistics.median(late), 4), round(min(share, 1), 4))
                     found.append(Straggler(rank, snapshot.ranks[rank].host, *figures, site))
@@ -96,6 +99,16 @@ def timings(state: RankState, most: int = 4096) -> Mapping[Channel, Timings]:
     return found
 
 
+def messaging(state: RankState) -> Messaging:
+    if state.messaging is not None:
+        return state.messaging
+    done = [task for task in state.tasks if task.is_message and task.state is State.FINISHED]
+    span = _steady_sum([two - one for one, two in pairwise(sorted(task.changed_at for task in done))])
+    waited = _steady_sum([task.changed_at - task.awaited_at for task in done if task.awaited_at])
+    peers = tuple(dict.fromkeys(task.peer for task in done))[:_MOST_PEERS]
+    return Messaging(waited / span, peers) if span > 0 else Messaging()
+
+
 def _duration(task: CommTask | None, following: CommTask | None) -> float:
     """Of calls that overlap, as gradient buckets do, only the last is waited for."""
     if task is None or task.state is not State.FINISHED or task.flow not in ("all", "pairwise"):
@@ -120,9 +133,13 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
             if channel.group not in snapshot.uncounted and own.span > 0:
                 channels[channel][rank] = own
     tallies: dict[int, _Tally] = defaultdict(_Tally)
+    messages = {rank: messaging(state) for rank, state in snapshot.ranks.items()}
     for members in channels.values():
         calls = list(_calls(members)) if len(members) > 1 else []
-        for rank, own in members.items() if len(calls) >= _FEWEST_CALLS else ():
+        if len(calls) < _FEWEST_CALLS:
+            continue
+        usual_share = statistics.median_low(messages[rank].share for rank in members)
+        for rank, own in members.items():
             tally, lines, waits = tallies[rank], dict[int, _Line](), []
             # Members' windows differ, and only the calls that they share are counted.
             first, seconds, places, stacks, span = own
@@ -135,7 +152,11 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
                     waits.append(took - least)
             tally.lines += lines.values()
             tally.waits += _steady_sum(waits) / span
-            tally.causes += sum(line.share for line in lines.values())
+            tally.causes += (caused := sum(line.share for line in lines.values()))
+            # Stages of one pipeline end in turn by design. Those of its replicas wait alike, unless one is held up.
+            share, peers = messages[rank]
+            excuse = share if any(peer in members for peer in peers) else share - usual_share
+            tally.excused += min(caused, max(excuse, 0.0))
     return tallies
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from rankwatch.journal.layout import STATES
-from rankwatch.snapshot import Bookmark, Ending, Head, History, RankState, ThreadStack, Timings
+from rankwatch.snapshot import Bookmark, Ending, Head, History, Messaging, RankState, ThreadStack, Timings
 from rankwatch.stack import Frame, Raised, Stack
 from rankwatch.task import Channel, CommTask, GroupInfo, Label
 from rankwatch.watch.cluster import messages
@@ -58,6 +58,7 @@ class _Rank(Struct, array_like=True):
     stacks: tuple[ThreadStack, ...]
     timings: list[tuple[_Channel, int, bytes, bytes, list[int], float]]
     bookmark: tuple[str, int, _Runs, tuple[int, ...], float] | None = None
+    messaging: Messaging | None = None
 
 
 class _Body(Struct, array_like=True):
@@ -104,7 +105,7 @@ class Packer:
             [*map(self._group, state.groups)], dict(state.closed),
             (state.host, state.pid, state.complete, state.overflowed, state.steady_for, state.free_threads),
             state.polled_at, state.stopped, state.told_to_end_at, state.ending, state.stacks, [*timings],
-            self._bookmark(state.bookmark) if state.bookmark else None,
+            self._bookmark(state.bookmark) if state.bookmark else None, state.messaging,
         )  # fmt: skip
 
     def _bookmark(self, mark: Bookmark) -> tuple[str, int, _Runs, tuple[int, ...], float]:
@@ -199,7 +200,7 @@ def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmar
         r.rank, tasks, {Channel(*channel): Head(seq, digest) for channel, seq, digest in r.heads},
         tuple(groups[number] for number in r.groups), {key: at + offset for key, at in r.closed.items()}, *r.process,
         r.polled_at + offset, r.stopped, None if r.told_to_end_at is None else r.told_to_end_at + offset,
-        r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings, mark,
+        r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings, mark, r.messaging,
     )  # fmt: skip
 
 

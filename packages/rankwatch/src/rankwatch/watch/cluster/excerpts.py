@@ -77,6 +77,7 @@ def _excerpt(state: RankState, size: int, is_deep: bool, timed: bool) -> RankSta
     timings = stragglers.timings(state, max(32, min(1024, (1 << 19) // size))) if timed else {}
     busiest = sorted(timings, key=lambda channel: -len(timings[channel].seconds))[:_MOST_TIMED]
     state = replace(state, tasks=state.history, timings={channel: timings[channel] for channel in busiest})
+    state = replace(state, messaging=stragglers.messaging(state)) if timed else state
     if is_deep:
         return state
     most, history = depth(size), state.history
