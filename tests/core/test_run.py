@@ -109,6 +109,27 @@ def test_two_jobs_of_one_script_are_never_compared(tmp_path):
     assert_healthy(watch(tmp_path, ["sh", "-c", script], *KILL, env=toys.env()))
 
 
+def test_ranks_that_live_and_die_between_two_looks_are_one_attempt(tmp_path):
+    """Rank 0 has joined before rank 1 starts, so only its calls show that they lived at once."""
+    body = """
+        toy.collective("barrier")
+        if toy.rank == 1:
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGSEGV)  # !
+        toy.collective("barrier")
+    """
+    rank = shlex.join([sys.executable, toys.job(tmp_path, body)[-1]])
+    script = f"""
+        kill -STOP $PPID; export WORLD_SIZE=2 MASTER_PORT=1
+        RANK=0 {rank} & first=$!
+        until [ -e meet-1-0-init-0 ]; do sleep 0.01; done
+        RANK=1 {rank}; kill -KILL $first; wait; kill -CONT $PPID; exit 1
+    """
+    verdict = watch(tmp_path, ["sh", "-c", script], env=toys.env()).verdict
+    assert (verdict["cause"], verdict["culprits"], verdict["attempt"]) == ("died", [1], "1")
+    assert verdict["coverage"] == {"expected": 2, "seen": 2}
+
+
 def test_earlier_run_in_the_folder_is_neither_mixed_in_nor_lost(tmp_path):
     first = watch(tmp_path, toys.job(tmp_path, toys.HANGS), *KILL, env=toys.env()).verdict
     second = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env())

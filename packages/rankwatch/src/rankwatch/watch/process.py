@@ -57,8 +57,10 @@ class Watched:
         return self.gone_at is not None and self.polled_at - self.gone_at > 2 * _STATUS_PATIENCE
 
     def alive_after(self, instant: float) -> bool:
+        """By its journal too: it may have come and gone between two polls."""
         word, joined = self._word(), (join.at for join in self.reader.notes.joins.values())
-        return self.gone_at is None or max([self._alive_at, *joined, word.at if word else 0.0]) > instant
+        called = (task.changed_at for task in self.reader.ring.tasks[-1:])
+        return self.gone_at is None or max([self._alive_at, *joined, *called, word.at if word else 0.0]) > instant
 
     def poll(self) -> None:
         """Life first, then the journal: that of a process which was already gone is complete."""
