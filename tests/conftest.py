@@ -13,7 +13,7 @@ HAS_COMPILER = shutil.which("c++") is not None
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("sampled") and item.callspec.indices["scenario"] % 2:
+        if item.get_closest_marker("sampled") and item.callspec.indices["scenario"] % 3:
             item.add_marker("slow")
 
 

@@ -35,6 +35,7 @@ def test_fault_on_the_second_node(hosts, nodes):
     assert nodes.line.endswith("# !") and nodes.verdict["processes"][0]["host"] == "node-b"
 
 
+@pytest.mark.slow
 def test_judges_node_is_killed_whole(hosts, nodes):
     start(hosts, nodes, "runs_on")
     nodes.runs[0].wait_for("running")
