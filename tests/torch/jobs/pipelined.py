@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from random import Random
+from unittest import mock
 
 import random_schedules as generated
 import torch
@@ -280,7 +281,7 @@ def defeats_the_plugin(rank):
     if sys.argv[2] == "unreadable":
         del pipeline.schedule.pipeline_order
     elif "RANKWATCH_SPOOL" in os.environ:
-        sys.modules["rankwatch_pipeline.follow.trail"].Trail.run = lambda *_: 1 / 0
+        mock.patch("rankwatch_pipeline.follow.trail.Trail.move", lambda *_: 1 / 0).start()
     pipeline.step()
     tell(rank=rank, digest=pipeline.digest())
 
