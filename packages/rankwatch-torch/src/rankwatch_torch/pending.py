@@ -17,6 +17,7 @@ from rankwatch import CommError, CommTimeout
 from rankwatch.backend import Work
 from rankwatch.record import start_chore
 from rankwatch.record.device import Ordered, relaxed_capture
+from rankwatch.record.lifetime import ProcessBound
 from rankwatch_torch import streams
 
 NEVER = timedelta(days=400)
@@ -119,7 +120,7 @@ class Blind(Work):
             self._error = error.with_traceback(None)
 
 
-class OnDevice(Work):
+class OnDevice(ProcessBound, Work):
     """A call on NCCL's stream. `work` is None for one that is on the current stream already."""
 
     on_device = True

@@ -13,6 +13,7 @@ from rankwatch.comm.meeting import Meeting
 from rankwatch.comm.task import Part, Task
 from rankwatch.comm.watchdog import Watchdog
 from rankwatch.errors import CommAborted, GroupClosed, NotAMember
+from rankwatch.record.lifetime import never_free
 from rankwatch.task import GroupInfo
 from rankwatch.text import ranks
 
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
 
 _MOST_UNPOLLED = 64
 _LONGEST_ABORT = 60.0
-
-_left_running: list[object] = []
-"""Unfinished calls on the user's own group, which closing must not break."""
 
 
 class Link:
@@ -242,7 +240,7 @@ class Link:
         for task in tasks:
             task._cancel(self.ended)
         if self.connection and spares_connection:
-            _left_running.extend(works)
+            never_free(works)  # they are on the user's own group, which closing must not break
         elif self.connection:
             self.connection.abort()
         del works

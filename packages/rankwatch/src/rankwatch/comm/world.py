@@ -19,6 +19,7 @@ from rankwatch.comm.tracing import Tracer
 from rankwatch.errors import GroupClosed, InvalidArgument, LaunchError
 from rankwatch.plugins import Plugins
 from rankwatch.record import attach
+from rankwatch.record.lifetime import never_free
 from rankwatch.text import numbers, shorten
 
 DEFAULT_TIMEOUT = 600.0
@@ -26,7 +27,6 @@ _NAME = "default"
 _LONGEST_NAME = 100
 
 _worlds: dict[str, World] = {}
-_inherited: list[World] = []
 _lock = threading.RLock()
 
 
@@ -173,7 +173,7 @@ def _disown() -> None:
     for world in _worlds.values():
         for link in world.links:
             link.disown()
-    _inherited.extend(_worlds.values())
+    never_free([*_worlds.values()])
     _worlds.clear()
 
 

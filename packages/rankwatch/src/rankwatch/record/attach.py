@@ -14,6 +14,7 @@ from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record import children, lacking
 from rankwatch.record.exits import Exits
 from rankwatch.record.imports import after_import
+from rankwatch.record.lifetime import never_free
 from rankwatch.record.patches import Patches
 from rankwatch.record.recorder import Recorder
 
@@ -71,6 +72,7 @@ def _instrument(framework: str, plugins: Plugins, recorder: Recorder) -> None:
 
 
 def _forked(recorder: Recorder, exits: Exits) -> None:
+    never_free({**vars(recorder)})  # the parent's calls in flight, and the adapters that hold their Works
     exits.forget()
     if recorder.enabled:
         recorder.shield(recorder.forked)()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rankwatch.backend import Work
+from rankwatch.record.lifetime import ProcessBound
 from rankwatch.task import State
 
 FOREIGN_STREAM = 1
@@ -19,7 +20,7 @@ FOREIGN_STREAM = 1
 _RELAXED_CAPTURE = 2
 
 
-class Mark(ABC):
+class Mark(ProcessBound, ABC):
     """A point on a stream."""
 
     @abstractmethod
@@ -39,7 +40,7 @@ class Mark(ABC):
             return State.UNOBSERVED  # its own device has faulted. FAILED would pass it off as a peer's victim
 
 
-class Ordered(Work):
+class Ordered(ProcessBound, Work):
     """A call that has ended once a stream has passed a mark."""
 
     on_device = True
@@ -58,7 +59,7 @@ class Ordered(Work):
         return self
 
 
-class Captured(Work):
+class Captured(ProcessBound, Work):
     """A call in a CUDA graph. `handle` is the framework's, or None for a call on the current stream."""
 
     on_device = captured = True

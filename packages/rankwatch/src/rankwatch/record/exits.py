@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 from rankwatch.journal.notes import Exit
+from rankwatch.record.lifetime import never_free
 from rankwatch.record.patches import Patches
 from rankwatch.record.recorder import Recorder
 from rankwatch.record.sites import describe, stack_of
@@ -103,6 +104,7 @@ class Exits:
         with contextlib.suppress(Exception):
             self._recorder.exited = True
             self._recorder.monitor.stop()
+            never_free(self._recorder)
             if self._recorder.files:
                 intent = self._current_intent()
                 error = getattr(sys, "last_value", None)
