@@ -21,7 +21,7 @@ DEPTHS = (5, 30, 100)
 RECORDERS = ["compiled", "python"] if KIND == "paddle" else ["Flight Recorder", "compiled", "python"]
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 
-Ask = Callable[[str], float]
+Ask = Callable[[str], list[float]]
 
 
 @contextlib.contextmanager
@@ -46,12 +46,12 @@ def job(recorder: str, ranks: int) -> Iterator[Ask]:
         env = {**os.environ, **{name: str(value) for name, value in env.items()}}
         process = subprocess.Popen(["timeout", "600", *command], cwd=scratch, env=env, **options)
 
-        def ask(order: str) -> float:
+        def ask(order: str) -> list[float]:
             print(order, file=process.stdin, flush=True)
             said = ""
             for line in process.stdout:
                 if line.startswith("@") and "rankwatch: warning" not in said:
-                    return float(line[1:])
+                    return [*map(float, line[1:].split())]
                 said += line
                 if "rankwatch: warning" in line:
                     break
@@ -64,17 +64,19 @@ def job(recorder: str, ranks: int) -> Iterator[Ask]:
 
 
 def in_turns(recorder: str, ranks: int, orders: Sequence[str], turns: int) -> list[tuple[float, float]]:
-    """For each order, the bare job's median and the median of what the other added. Then the same for memory."""
+    """For each figure of each order, and for memory: the bare job's median, and the median of what the other added."""
     with job("bare", ranks) as bare, job(recorder, ranks) as other:
         found = []
         for order in orders:
-            answers: dict[Ask, list[float]] = {bare: [], other: []}
+            answers: dict[Ask, list[list[float]]] = {bare: [], other: []}
             for turn in range(turns * 3 // 2):  # the first third warms up, until the rings have wrapped
                 for ask in (bare, other) if turn % 2 else (other, bare):
                     answers[ask].append(ask(order))
-            alone, recorded = (answers[ask][-turns:] for ask in (bare, other))
-            found.append((statistics.median(alone), statistics.median(map(float.__sub__, recorded, alone))))
-        return [*found, (size := bare("memory"), other("memory") - size)]
+            for alone, recorded in zip(
+                *(zip(*answers[ask][-turns:], strict=True) for ask in (bare, other)), strict=True
+            ):
+                found.append((statistics.median(alone), statistics.median(map(float.__sub__, recorded, alone))))
+        return [*found, (size := bare("memory")[0], other("memory")[0] - size)]
 
 
 def spread(values: Sequence[float], scale: float, unit: str) -> str:
@@ -97,19 +99,44 @@ def measured(
 
 
 def can_run(ranks: int) -> bool:
-    return KIND != "nccl" or subprocess.check_output(["nvidia-smi", "--list-gpus"]).count(b"\n") >= ranks
+    """A step on the simulator computes nothing, so its time would mean nothing."""
+    if KIND != "nccl" or "SIMGPU" in os.environ:
+        return KIND != "nccl"
+    return subprocess.check_output(["nvidia-smi", "--list-gpus"]).count(b"\n") >= ranks
+
+
+def with_ratios(title: str, bare: float, added: Sequence[Sequence[float]]) -> None:
+    peer = statistics.median(added[0])
+    ratios = ("" if KIND == "paddle" else f", {statistics.median(one) / peer:.2f}x" for one in added)
+    row(
+        title,
+        f"{bare * 1e6:.1f} us",
+        [spread(one, 1e6, "us") + ratio for one, ratio in zip(added, ratios, strict=True)],
+    )
+
+
+def calls_on_nccl() -> None:
+    orders = ["on_nccl sync", "on_nccl wait"]
+    *figures, _ = measured(functools.partial(in_turns, ranks=1, orders=orders, turns=14), PAIRS)
+    for title, own, others in zip(
+        ("a synchronous call", "a call and its wait()"), figures[::2], figures[1::2], strict=True
+    ):
+        both = [[*map(float.__add__, *pair)] for pair in zip(own[1], others[1], strict=True)]
+        with_ratios(title, own[0] + others[0], both)
+        with_ratios("  the calling thread", *own)
+        row("  other threads", f"{others[0] * 1e6:.1f} us", [spread(one, 1e6, "us") for one in others[1]])
 
 
 def calls() -> None:
-    for ranks, depths in ((1, DEPTHS), (2, (30,)))[: 1 + can_run(2)]:
+    if KIND == "nccl":
+        return calls_on_nccl()
+    for ranks, depths in ((1, DEPTHS), (2, (30,))):
         orders = [f"call {depth}" for depth in depths]
         *figures, (size, grown) = measured(functools.partial(in_turns, ranks=ranks, orders=orders, turns=42), PAIRS)
         for depth, (bare, added) in zip(depths, figures, strict=True):
-            peer = statistics.median(added[0])
-            ratios = ("" if KIND == "paddle" else f", {statistics.median(one) / peer:.2f}x" for one in added)
-            cells = [spread(one, 1e6, "us") + ratio for one, ratio in zip(added, ratios, strict=True)]
-            row(f"{depth} frames, world of {ranks}", f"{bare * 1e6:.1f} us", cells)
+            with_ratios(f"{depth} frames, world of {ranks}", bare, added)
         row("memory of a rank", f"{size / 1e6:.0f} MB", [spread(one, 1e-6, "MB") for one in grown])
+    return None
 
 
 def steps() -> None:
@@ -125,7 +152,7 @@ def steps() -> None:
 def start() -> None:
     def once(recorder: str) -> float:
         with job(recorder, 2 if KIND == "paddle" else 1) as ask:
-            return ask("started")
+            return ask("started")[0]
 
     alone, *others = zip(*([once(recorder) for recorder in ("bare", *RECORDERS)] for _ in range(PAIRS)), strict=True)
     bare, added = statistics.median(alone), [list(map(float.__sub__, other, alone)) for other in others]

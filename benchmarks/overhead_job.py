@@ -1,5 +1,6 @@
 """overhead_job.py gloo|nccl|paddle: a rank that does what each line of its input says, and answers with a number."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -7,11 +8,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 KIND, RANK, SIZE = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 LAYERS, WIDTH, BATCH = 8, 512, 128
-CALLS = 200
+CALLS, ROUNDS = 200, 10
 
 peers = [
     subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, "RANK": str(rank)}, stdin=subprocess.PIPE)
@@ -49,14 +51,14 @@ dist, importing = imported("paddle.distributed" if KIND == "paddle" else "torch.
 framework = sys.modules[dist.__name__.partition(".")[0]]
 if KIND == "nccl":
     framework.cuda.set_device(RANK)
-    framework.set_default_device("cuda")
 if KIND == "paddle":
     dist.init_parallel_env()
 else:
     dist.init_process_group(KIND)
 
 synchronize = framework.cuda.synchronize if KIND == "nccl" else lambda: None
-tensor = framework.zeros([1])
+place = {"device": "cuda"} if KIND == "nccl" else {}
+tensor = framework.zeros([1], **place)
 all_reduce = dist.all_reduce
 
 if KIND == "paddle" and SIZE == 1:  # Paddle makes no group of one, and its functions would pass such a group by
@@ -90,9 +92,38 @@ def call(depth: str) -> float:
     return seconds / CALLS
 
 
+def waited(tensor: Any) -> None:
+    dist.all_reduce(tensor, async_op=True).wait()
+
+
+def on_nccl(how: str) -> str:
+    """The CPU of a call 30 frames deep: on the calling thread, and on torch's and rankwatch's other threads."""
+    global all_reduce
+    all_reduce, frames = (dist.all_reduce, 27) if how == "sync" else (waited, 26)
+    own, others = 0.0, -other_threads()
+    for _ in range(ROUNDS):
+        own -= time.thread_time()
+        for _ in range(CALLS):
+            below(frames)
+        own += time.thread_time()
+        synchronize()
+    time.sleep(0.15)  # until NCCL's watchdog and the polling thread have seen every call end
+    return f"{own / CALLS / ROUNDS} {(others + other_threads()) / CALLS / ROUNDS}"
+
+
+def other_threads() -> float:
+    """The simulator's streams stand for the GPU, and are left out."""
+    seconds = 0.0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if int(thread.name) != os.getpid() and not (thread / "comm").read_text().startswith("simgpu"):
+                seconds += int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
+
+
 @functools.cache
 def model(how: str) -> tuple[Any, Any]:
-    layers = [framework.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]
+    layers = [framework.nn.Linear(WIDTH, WIDTH, **place) for _ in range(LAYERS)]
     whole = framework.nn.Sequential(*layers)
     if KIND == "paddle":
         return framework.DataParallel(whole), framework.optimizer.SGD(1e-9, whole.parameters())
@@ -112,7 +143,7 @@ def step(how: str) -> float:
     clear = optimizer.clear_grad if KIND == "paddle" else optimizer.zero_grad
     for _ in range(2):  # the first warms the caches, and brings the ranks into step
         start = time.perf_counter()
-        net(framework.ones([BATCH, WIDTH])).mean().backward()
+        net(framework.ones([BATCH, WIDTH], **place)).mean().backward()
         optimizer.step()
         clear()
         synchronize()
@@ -130,7 +161,7 @@ def memory(_: str) -> float:
         return int(sizes.read().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
-ORDERS: dict[str, Callable[[str], float]] = {"call": call, "step": step, "started": started, "memory": memory}
+ORDERS: dict[str, Callable[[str], object]] = {one.__name__: one for one in (call, on_nccl, step, started, memory)}
 for line in sys.stdin:
     for peer in peers:
         os.write(peer.stdin.fileno(), line.encode())

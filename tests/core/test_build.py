@@ -7,15 +7,26 @@ import sys
 
 import pytest
 import toys
-from watched import HASTY, RANKWATCH, Run, assert_healthy, rankwatch, until, watch
+from watched import HASTY, RANKWATCH, assert_healthy, rankwatch, watch
 
 from rankwatch.watch import builder
 
 SAYS_WHICH = toys.HEALTHY + "print('compiled' if 'rankwatch_ledger' in open('/proc/self/maps').read() else 'python')\n"
+SWITCHES = f"""{SAYS_WHICH}
+from rankwatch.record import attach
+while not os.path.exists("over"):
+    time.sleep(0.02)
+    toy.collective("all_reduce")
+    if type(attach.recorder.writer).__module__ == "rankwatch_ledger":
+        open(f"switched-{{toy.rank}}", "w").close()
+    if toy.rank == 0 and os.path.exists("switched-0") and os.path.exists("switched-1"):
+        open("over", "w").close()
+    toy.collective("barrier")
+"""
 EAGER = [
     sys.executable,
     "-c",
-    f"import rankwatch.watch.builder as b; b._DELAY = b._MEMORY = 0; exec(open({HASTY[1]!r}).read())",
+    f"import rankwatch.watch.builder as b; b._PERIOD = b._MEMORY = 0; exec(open({HASTY[1]!r}).read())",
 ]
 
 
@@ -64,12 +75,9 @@ def test_many_builders_compile_once_and_a_damaged_build_is_never_loaded(tmp_path
     assert "is damaged" in recorder()[1] and served(tmp_path) == "python"
 
 
-def test_watcher_builds_it_for_the_next_job(tmp_path, cache):
-    body = SAYS_WHICH + "while not os.path.exists('over'): time.sleep(0.05)"
-    with Run(tmp_path, toys.job(tmp_path, body, 2), env=toys.env(tmp_path), watcher=EAGER) as run:
-        until(lambda: list(cache.glob("*.so")), "build")
-        (tmp_path / "over").touch()
-        assert_healthy(run.wait())
+def test_watcher_builds_it_and_the_running_job_switches_to_it(tmp_path, cache):
+    run = watch(tmp_path, toys.job(tmp_path, SWITCHES, 2), env=toys.env(tmp_path), watcher=EAGER)
+    assert_healthy(run)
     assert run.out.count("python") == 2 and served(tmp_path) == "compiled"
 
 
@@ -87,7 +95,7 @@ def test_watcher_builds_nothing_where_memory_is_short(tmp_path, monkeypatch):
             (folder / f"memory.{name}").write_text(f"{size << 30}\n")
     (tmp_path / "one.build").write_text(f"rankwatch_ledger\n{sys.executable}")
     monkeypatch.setattr(builder, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(builder, "_DELAY", 0)
+    monkeypatch.setattr(builder, "_PERIOD", 0)
     monkeypatch.setattr(builder.Builder, "_start", lambda *_: pytest.fail("it started the compiler"))
     builder.Builder(tmp_path).tick()
     assert 2 << 30 in builder._room()

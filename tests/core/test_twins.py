@@ -1,4 +1,4 @@
-"""Whatever an adapter tells them, the compiled ledger and the Python one write the same bytes."""
+"""Whatever an adapter tells them, the compiled writer and the Python one write the same bytes."""
 
 import gc
 import os
@@ -87,8 +87,12 @@ def any_call(random):
 def begin_somehow(twins, random, depth):
     if depth:
         return begin_somehow(twins, random, depth - 1)
-    flags = {name: random.random() < 0.7 for name in ("numbered", "batched", "timed")}
-    options = {"stream": random.choice((0, 2**63)), "on_behalf_of": random.choice((None, sys._getframe(1))), **flags}
+    flags = {name: random.random() < 0.7 for name in ("numbered", "batched", "timed", "shared")}
+    options = {
+        "stream": random.choice((0, 7, 9, 2**55)),
+        "on_behalf_of": random.choice((None, sys._getframe(1))),
+        **flags,
+    }
     arguments = (random.choice([*twins.groups, None]), random.choice(("gloo", "nccl+batch")), any_call(random))
     with rankwatch.label(step=random.choice((None, depth, "warm-up"))):
         try:
@@ -119,6 +123,13 @@ def test_any_sequence_of_orders(twins, seed):
                 ]
             )
             twins.both(method, record, *args, **options)
+            tell, event, stream = (
+                random.choice(("record_event", "wait_event")),
+                random.randrange(3),
+                random.choice((7, 9)),
+            )
+            for recorder in twins.recorders:
+                getattr(recorder.writer, tell)(event, stream)
 
     orders(100)
     twins.assert_same(*records)
@@ -154,19 +165,15 @@ def test_site_of_a_long_wait_is_noted(twins):
     assert record[0].wait_site == record[1].wait_site != 0
 
 
-def test_compiled_ledger_refuses_what_is_not_its_own_and_can_be_freed(twins):
-    ledger, (foreign, own) = twins.recorders[1].ledger, twins.both("begin", None, "gloo", Call("barrier"))
-    for method, args in (
-        ("finish", [foreign, State.FINISHED]),
-        ("finish", [own, 2]),
-        ("begin", [(), 0, 0, None]),
-        ("start", []),
-    ):
+def test_compiled_writer_refuses_bad_arguments_ignores_foreign_tasks_and_can_be_freed(twins):
+    writer, (foreign, own) = twins.recorders[1].writer, twins.both("begin", None, "gloo", Call("barrier"))
+    for method, args in (("finish", [own, 2]), ("begin", [(), 0, 0, None, None]), ("start", [])):
         with pytest.raises(TypeError):
-            getattr(ledger, method)(*args)
+            getattr(writer, method)(*args)
     with pytest.raises(OverflowError):
-        ledger.waiting(own, -1)
+        writer.waiting(own, -1)
+    assert not writer.finish(foreign, State.FINISHED) and foreign.is_open
     ring = weakref.ref(twins.recorders[1]._ring)
-    del ledger, twins.recorders[:]
+    del writer, twins.recorders[:]
     gc.collect()
     assert ring() is None and own.is_open

@@ -97,7 +97,7 @@ class Job:
                 task.update(state=State.STARTED, blocked=not self.on_device)
                 self.held.add(rank)
             if self.on_device:
-                task.update(stream=1, fence_stream=1, fence_index=index + 1)
+                task.update(stream=1, holds_stream=True, after=(index - 1,))
             self.tasks[rank].append(CommTask(rank, **task))
 
     def collective(self, kind, *, site=None, call=None, only=None, but=(), odd=(), finishes=True):

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 
-from rankwatch_torch import calls, private
-
-_UNCOUNTED_OPS = {"check_for_nan"}
+from rankwatch_torch import private
+from rankwatch_torch.record import ops
 
 
 @pytest.fixture
@@ -22,18 +21,19 @@ def world(monkeypatch):
     dist.destroy_process_group()
 
 
-def test_every_c10d_op_has_a_spelling():
-    names = {name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
-    assert names - _UNCOUNTED_OPS == calls.SPELLINGS.keys()
+def test_every_c10d_op_is_known():
+    assert len(ops.schemas()) > 15 and [name for name, schema in ops.schemas().items() if not schema.is_known] == []
 
 
-@pytest.mark.parametrize("name", calls.SPELLINGS)
-def test_spelling_matches_the_ops_schema(name):
-    spelling, arguments = calls.SPELLINGS[name], getattr(torch.ops.c10d, name).default._schema.arguments
-    expected = {"reduce_op": {"reduce_op"}, "root": {"root_rank"}, "peer": {"src", "dst"}, "tag": {"tag"}}
-    assert arguments[spelling.group].name == "process_group"
-    for field, names in expected.items():
-        assert getattr(spelling, field) == next((n for n, a in enumerate(arguments) if a.name in names), None)
+@pytest.mark.parametrize("name", ops.schemas())
+def test_schema_matches_the_op(name):
+    schema, arguments = ops.schemas()[name], getattr(torch.ops.c10d, name).default._schema.arguments
+    assert arguments[schema.group].name == "process_group"
+    assert "barrier" in schema.op or "Tensor" in str(arguments[schema.data].type)
+    assert (schema.reduce_op >= 0) == ("reduce" in schema.op)
+    assert (schema.root >= 0) == (schema.op in ("broadcast", "reduce", "gather", "scatter"))
+    assert (schema.peer >= 0) == (name in ("send", "recv_"))
+    assert (schema.tag >= 0) == (schema.op in ("send", "recv"))
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_reduce_op_gives_its_number_inside_a_kernel(world):
 
     def describe(run):
         def kernel(*args):
-            spelling = calls.SPELLINGS["allreduce_"]
-            seen.append(calls.describe(spelling, calls.read(spelling, args[1:], None, torch.device("cpu")), ()))
+            schema = ops.schemas()["allreduce_"]
+            seen.append(ops.describe(schema, ops.read(schema, args[1:], None), ()))
             return run(*args)
 
         return kernel
@@ -69,7 +69,7 @@ def test_reduce_op_gives_its_number_inside_a_kernel(world):
 def test_time_estimator_uses_the_backends_methods():
     source = inspect.getsource(private.c10d._time_estimator)
     assert private.START_ESTIMATE in source and private.END_ESTIMATE in source
-    assert bool(private.estimating_backends()) == dist.is_nccl_available()
+    assert private.backends_with(private.START_ESTIMATE, private.END_ESTIMATE) or not dist.is_nccl_available()
 
 
 def test_members_and_backends_of_a_group(world):
@@ -136,7 +136,7 @@ def test_backward_pass_has_an_identity_an_end_and_a_frame():
     events = []
 
     def hook(_gradient):
-        events.extend([private.backward_pass() is not None, private.runs_backward(sys._getframe(1))])
+        events.extend([private.backward_pass() is not None, sys._getframe(1).f_code is private.backward_code()])
         private.at_end_of_backward(lambda: events.append("end"))
 
     tensor = torch.ones(1, requires_grad=True)

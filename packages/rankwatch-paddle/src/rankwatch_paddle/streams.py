@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 
 from rankwatch.backend import Device
-from rankwatch.record import device
+from rankwatch.record import After, Patches, Recorder, Streams, device
 from rankwatch_paddle import private
+
+_BLOCKING_WAIT = "FLAGS_nccl_blocking_wait"
 
 
 def _current_stream() -> Any:
@@ -20,8 +24,48 @@ def _current_stream() -> Any:
 
 
 def current() -> int:
-    """A number for the current stream, never 0."""
-    return int(_current_stream().stream_base.cuda_stream) + 1
+    """The recorder's number for the current stream."""
+    return _number(_current_stream())
+
+
+def _number(stream: Any) -> int:
+    return device.stream_id(int(stream.stream_base.cuda_stream), stream.device.get_device_id())
+
+
+def waits_block() -> bool:
+    """Whether a task's `wait()` blocks the host."""
+    return os.environ.get(_BLOCKING_WAIT, "0").lower() in ("1", "true")
+
+
+def install(recorder: Recorder, patches: Patches) -> None:
+    """Observe the waits between streams. Neither of Paddle's two methods for them calls the other."""
+    order = Streams(recorder)
+
+    def record(event: Any, stream: Any = None) -> After:
+        return _on_a_gpu(stream, lambda number: order.record_event(event, number))
+
+    def wait_event(stream: Any, event: Any) -> After:
+        return _on_a_gpu(stream, lambda number: order.wait_event(event, number))
+
+    def wait_stream(waiter: Any, stream: Any) -> After:
+        def tell(number: int) -> None:
+            order.record_event(stream, _number(stream))
+            order.wait_event(stream, number)
+
+        return _on_a_gpu(waiter, tell)
+
+    patches.wrap(paddle.device.Event, "record", recorder.around(record))
+    patches.wrap(paddle.device.Stream, "wait_event", recorder.around(wait_event))
+    patches.wrap(paddle.device.Stream, "wait_stream", recorder.around(wait_stream))
+
+
+def _on_a_gpu(stream: Any, tell: Callable[[int], None]) -> After:
+    def after(_result: object, error: BaseException | None) -> None:
+        with contextlib.suppress(AttributeError, TypeError, ValueError):  # another device's stream has no CUDA handle
+            if error is None:
+                tell(_number(stream or paddle.device.current_stream()))
+
+    return after
 
 
 def capturing() -> bool:

@@ -15,6 +15,7 @@ RANKWATCH_API = 1
 # gloo, and c10d's own checks, raise plain RuntimeErrors. gloo's name its source file; a job's own lost socket does not.
 _COMM_MESSAGE = re.compile(
     r"\bgloo/|^Operation timed out!|pair closure|NCCL communicator|monitoredBarrier|mismatch between collectives"
+    r"|NCCL (operation (timed out|failed)|Async Error)"
 )
 _installed = contextlib.ExitStack()
 
@@ -37,9 +38,12 @@ def rankwatch_backend() -> Offer:
 @hookimpl
 def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
     if framework == "torch":
-        from rankwatch_torch import instrument
+        from rankwatch_torch import versions
 
-        instrument.install(recorder, _installed)
+        if versions.check(recorder.warn):
+            from rankwatch_torch.record import install
+
+            install.install(recorder, _installed)
 
 
 @hookimpl
@@ -50,7 +54,7 @@ def rankwatch_uninstrument(framework: str) -> None:
 
 @hookimpl
 def rankwatch_recipe() -> Recipe | None:
-    from rankwatch_torch.recipe import recipe
+    from rankwatch_torch.record.compiled.recipe import recipe
 
     return recipe()
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
 
 c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
 _C: Any = torch._C
+_INTRUSIVE_PTR_TARGET_SIZE = 16
 
 CREATE_GROUP = "_new_process_group_helper"
 ABORT_GROUP = "_abort_process_group"
@@ -20,6 +22,10 @@ END_BATCH = "_end_coalescing"
 START_ESTIMATE = "_start_time_estimate"
 END_ESTIMATE = "_end_time_estimate"
 FUNCTIONAL = "_c10d_functional"
+WAIT_OPS = ("wait_tensor", "wait_tensors")
+BATCH_OP = "batch_p2p_ops"
+START_GROUP = "_group_start"
+END_GROUP = "_group_end"
 
 
 def members_of(group: object) -> list[int] | None:
@@ -55,8 +61,7 @@ def named_groups() -> list[Any]:
 
 
 def backend_on_cpu(group: Any) -> Any:
-    backend = group._get_backend(torch.device("cpu"))
-    return getattr(backend, "wrapped_pg", backend)
+    return backend_on(group, torch.device("cpu"))
 
 
 class _Names(dict[Any, str]):
@@ -122,7 +127,8 @@ def silent_group(size: int) -> Any:
     """Rank 0 of a group that sends nothing, and that c10d has not registered."""
     dist: Any = torch.distributed
     group, kind = dist.ProcessGroup(dist.HashStore(), 0, size), dist.ProcessGroup.BackendType.CUSTOM
-    group._register_backend(torch.device("cpu"), kind, _C._distributed_c10d.FakeProcessGroup._create_internal(0, size))
+    fake = _C._distributed_c10d.FakeProcessGroup
+    group._register_backend(torch.device("cpu"), kind, getattr(fake, "_create_internal", fake)(0, size))
     return group
 
 
@@ -136,27 +142,94 @@ reduce_scatter = _method("reduce_scatter_single", "_reduce_scatter_base")
 all_to_all = _method("all_to_all_single", "alltoall_base")
 
 
-def estimating_backends() -> list[type]:
-    backends = _C._distributed_c10d.Backend.__subclasses__()
-    return [backend for backend in backends if {START_ESTIMATE, END_ESTIMATE} <= vars(backend).keys()]
+def backends_with(*methods: str) -> list[type]:
+    """The classes of backends that define these methods themselves."""
+    base = _C._distributed_c10d.Backend
+    return [backend for backend in (base, *base.__subclasses__()) if {*methods} <= vars(backend).keys()]
+
+
+def backend_on(group: Any, device: torch.device) -> Any:
+    """The object that runs the group's calls on a device, without the wrapper of TORCH_DISTRIBUTED_DEBUG."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def requested_backends(backend: object) -> dict[str, str]:
+    """What `backends_of` will say of a group that is made with this argument."""
+    return {**c10d.BackendConfig(backend).get_device_backend_map()}
+
+
+def op_arguments(namespace: str) -> dict[str, list[str]]:
+    """The names of the arguments of each op of a namespace, by `name` or `name.overload`."""
+    found = {}
+    for qualified in _C._dispatch_get_all_op_names():
+        if qualified.startswith(f"{namespace}::"):
+            name = qualified.partition("::")[2]
+            found[name] = [argument.name for argument in _overload(namespace, name)._schema.arguments]
+    return found
+
+
+def has_op(namespace: str, name: str) -> bool:
+    return hasattr(getattr(torch.ops, namespace), name)
+
+
+def _overload(namespace: str, name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def reduce_op_number(boxed: Any) -> int:
+    """The RedOpType of the ReduceOp that a Python kernel is given.
+
+    torch 2.8 and 2.9 have no method for it, and ranks must agree on it whichever recorder they run. So it is read where
+    it lies in those releases: a pybind object points to a Capsule, which points to the ReduceOp.
+    """
+    if hasattr(boxed, "op"):
+        return int(boxed.op())
+    capsule, pointer = boxed.capsule, ctypes.c_size_t.from_address
+    reduce_op = pointer(pointer(id(capsule) + object.__basicsize__).value).value
+    return ctypes.c_uint8.from_address(reduce_op + _INTRUSIVE_PTR_TARGET_SIZE).value
+
+
+def class_of(boxed: Any) -> str:
+    """The name of the C++ class of an object that a kernel is given or returns."""
+    return str(boxed._type().qualified_name())
+
+
+def stream_handle(stream_id: int, device: int) -> int:
+    """The cudaStream_t of one of torch's streams."""
+    make: Any = torch.cuda.Stream
+    return int(
+        make(stream_id=stream_id, device_index=device, device_type=int(_C._autograd.DeviceType.CUDA)).cuda_stream
+    )
 
 
 def library(namespace: str) -> Any:
     return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
 
 
-def add_kernel(library: Any, name: str, decorate: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+def add_kernel(
+    library: Any,
+    name: str,
+    decorate: Callable[[Callable[..., Any]], Callable[..., Any]],
+    is_replaced: Callable[[], bool | None] = bool,
+) -> None:
     """Put `decorate(the op)` in the path of every call of an op. It gets the dispatch keys first, then the arguments.
 
-    BackendSelect lies below autograd, tracing and tensor subclasses, and unlike them is never skipped.
+    BackendSelect lies below autograd, tracing and tensor subclasses, and unlike them is never skipped. `is_replaced` is
+    asked before each call, and may put another kernel in this one's place, which then gets the call.
     """
-    redispatch = getattr(getattr(torch.ops, library.ns), name).default._handle.redispatch_boxed
+    redispatch = _overload(library.ns, name)._handle.redispatch_boxed
     below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
     def run(keys: Any, *args: object) -> Any:
         return redispatch(keys & below, *args)
 
-    kernel = decorate(run)
+    decorated = decorate(run)
+
+    def kernel(keys: Any, *args: object) -> Any:
+        return redispatch(keys, *args) if is_replaced() else decorated(keys, *args)
+
     hide_from_compiler(kernel)
     library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
@@ -193,5 +266,6 @@ def at_end_of_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def runs_backward(frame: FrameType) -> bool:
-    return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+def backward_code() -> CodeType:
+    """That of the function from which a thread enters autograd's engine."""
+    return torch.autograd.graph._engine_run_backward.__code__

@@ -1,7 +1,8 @@
-"""CUDA streams and events, which are all that shows whether a synchronous NCCL call has finished."""
+"""CUDA's streams, events and devices."""
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from rankwatch.backend import Device
 from rankwatch.record import device as devices
+from rankwatch_torch import private
 
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
@@ -18,18 +20,23 @@ def is_nccl(backend: str) -> bool:
     return "nccl" in backend
 
 
-def reports_results() -> bool:
-    """Results come from NCCL's watchdog thread, which blocking waits switch off."""
-    return all(os.environ.get(name, "0").lower() in ("0", "n", "no", "f", "false") for name in _BLOCKING_WAIT)
+def waits_block() -> bool:
+    """Whether `wait()` blocks the host. NCCL then has no watchdog thread, and so completes no Work's result."""
+    return any(os.environ.get(name, "0").lower() not in ("0", "n", "no", "f", "false") for name in _BLOCKING_WAIT)
 
 
-def current(device: torch.device) -> int:
-    """A number for the device's current stream, never 0."""
-    return _number(torch.cuda.current_stream(device), device)
+def current(device: torch.device | None = None) -> int:
+    """The recorder's number for the device's current stream."""
+    return number(torch.cuda.current_stream(device))
 
 
-def _number(stream: torch.cuda.Stream, device: torch.device) -> int:
-    return int(stream.cuda_stream) + (device.index or 0) + 1
+def number(stream: Any) -> int:
+    return number_by_id(stream.stream_id, stream.device_index)
+
+
+@functools.lru_cache(maxsize=4096)
+def number_by_id(stream_id: int, device: int) -> int:
+    return devices.stream_id(private.stream_handle(stream_id, device), device)
 
 
 def capturing() -> bool:
@@ -46,8 +53,7 @@ class Mark(devices.Mark):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        self._event.record(stream := torch.cuda.current_stream(device))
-        self.stream = _number(stream, device)
+        self._event.record(torch.cuda.current_stream(device))
 
     def query(self) -> bool:
         with torch.cuda.device(self._device):

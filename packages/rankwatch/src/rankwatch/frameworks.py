@@ -14,6 +14,21 @@ SPELLINGS = {
 LAUNCH_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "PADDLE_MASTER")
 """Equal on the ranks of one launch."""
 
+WATCHDOG_ABORT = re.compile(r"Watchdog caught collective|remote process exited|nccl(Remote|System)Error")
+"""In the message with which NCCL's watchdog aborts a rank over a timeout or a lost peer."""
+
+_DEVICE_ERROR = re.compile(r"\b(CUDA|HIP) (error|out of memory)|unhandled (cuda|hip) error|(Cuda|HIP) failure")
+
+
+def device_error(message: str) -> str:
+    """The part of an error's message that says that the rank's own GPU has faulted or is full, or nothing.
+
+    NCCL's "Last error" is passed over: it is the last thing that the process warned of, however long ago.
+    """
+    found = _DEVICE_ERROR.search(re.split("Last [Ee]rror:", message, maxsplit=1)[0])
+    return message[found.start() :] if found else ""
+
+
 # The rest match the files of a stack.
 
 LOADER = re.compile(r"/utils/data/dataloader\.py$|/paddle/io/(reader|dataloader/dataloader_iter)\.py$")

@@ -34,6 +34,7 @@ OPS: dict[str, Op] = {
     "init": Op("create"),
     "new_group": Op("create"),
     "connect": Op("create"),
+    "split": Op("create"),
     "destroy": Op("local"),
 }
 _OPAQUE = Op("local")

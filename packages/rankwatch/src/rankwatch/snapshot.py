@@ -165,6 +165,11 @@ class History(tuple[CommTask, ...]):
         return self._index.with_splits
 
     @_lazy
+    def derived(self) -> dict[object, Any]:
+        """What rules have worked out from these tasks alone."""
+        return {}
+
+    @_lazy
     def active(self) -> Mapping[str, float]:
         """When a call was last issued or finished on each group, by the group's key."""
         times: dict[str, float] = {}
@@ -209,6 +214,8 @@ class RankState:
     bookmark: Bookmark | None = None
     messaging: Messaging | None = None
     """Like `timings`, it is None where the tasks tell all."""
+    device_error: int = 0
+    """The CUDA error with which its own device has faulted."""
 
     @_lazy
     def history(self) -> History:

@@ -28,7 +28,7 @@ class State(enum.Enum):
     ISSUED = "issued"
     """Inside the call. The backend may still refuse it."""
     STARTED = "started"
-    """Accepted by the backend. On a GPU it may still be queued."""
+    """Accepted by the backend. On a GPU it may still be `queued`."""
     FINISHED = "finished"
     FAILED = "failed"
     ABORTED = "aborted"
@@ -38,6 +38,14 @@ class State(enum.Enum):
 
 
 OPEN = (State.ISSUED, State.STARTED)
+
+SAMPLED_FIRST, SAMPLED_RUN, SAMPLE_PERIOD = 128, 16, 251
+"""The period is a prime, so that the runs do not keep to one part of a training step."""
+
+
+def is_sampled(seq: int) -> bool:
+    """Whether a device measures the call at this place of a channel. All ranks must choose the same calls."""
+    return seq > 0 and (seq <= SAMPLED_FIRST or seq % SAMPLE_PERIOD < SAMPLED_RUN)
 
 
 @dataclass(frozen=True)
@@ -153,9 +161,18 @@ class CommTask:
     stream: int = 0
     """The device stream it was issued from; 0 for a call that runs on the host."""
     batched: bool = False
-    fence_stream: int = 0
-    fence_index: int = 0
-    """Calls issued from `fence_stream` with this index or a higher one run only after this task."""
+    holds_stream: bool = False
+    """The later work of one of the job's streams waits for it."""
+    launch: int = 0
+    """The index of the first of the tasks that the device starts and ends together with it, if that is another."""
+    after: tuple[int, ...] = ()
+    """The launches that must end before the device starts it, each by the index of its first task."""
+    queued: bool = False
+    """Its stream had not reached it when the rank last looked."""
+    started_at: float | None = None
+    """When its stream reached it, where that was seen."""
+    measured: bool = False
+    """`started_at` and `changed_at` come from the device's clock, and not from a poll."""
     labels: Mapping[str, Label] = field(default_factory=dict, hash=False)
     """What `rankwatch.label` had set when it was issued."""
     channel: Channel | None = field(init=False, repr=False, compare=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankwatch import ANY, Call
-from rankwatch.record import After, GroupHandle, Patches, Record, Recorder
+from rankwatch.record import After, GroupHandle, InFlight, Patches, Record, Recorder
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_paddle import private, streams
 from rankwatch_paddle.record.groups import Known
@@ -14,16 +14,21 @@ _ON_THE_HOST = ("gloo", "mpi")
 
 
 class Flights:
+    """Records Paddle's calls, and follows those on a device through the core."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._by_task: dict[Any, Record] = {}
+        self._by_task: dict[Any, InFlight] = {}
 
     def install(self, patches: Patches) -> None:
         for name, observe in (("wait", self._wait), ("synchronize", self._wait), ("is_completed", self._look)):
             patches.wrap(private.core.task, name, self._recorder.around(observe))
+        streams.install(self._recorder, patches)
         self._recorder.each_tick.append(self._tidy)
 
-    def begin(self, known: Known, handle: GroupHandle | None, call: Call, *, batched: bool = False) -> Record | None:
+    def begin(
+        self, known: Known, handle: GroupHandle | None, call: Call, batch: InFlight | None = None
+    ) -> Record | None:
         backend = known.backend
         if not self._recorder.joined or (known.handle and not handle):
             return None
@@ -35,11 +40,17 @@ class Flights:
             return None
         else:
             stream = streams.current()
-            if batched and call.peer != ANY:
+            if batch and call.peer != ANY:
                 backend = "nccl+batch"  # single messages have communicators of their own
         # A rank outside the group is for Paddle to refuse, and a message to oneself has both ends on one channel.
         is_sound = call.op not in ("send", "recv") or (handle is not None and call.peer not in (ANY, handle.rank))
-        return self._recorder.begin(handle, backend, call, numbered=is_sound, stream=stream, batched=batched)
+        first = batch.first if batch else None
+        record = self._recorder.begin(
+            handle, backend, call, numbered=is_sound, stream=stream, batched=batch is not None, first=first
+        )
+        if batch:
+            batch.first = first or record
+        return record
 
     def launched(self, record: Record, task: Any) -> None:
         """`task` is None for a call that the current stream waits for."""
@@ -48,32 +59,27 @@ class Flights:
         elif not record.backend.startswith("nccl"):
             self._recorder.started(record, None, waits_seen=True)
         else:
-            is_sync = task is None or task.is_sync()
-            end = streams.Mark() if is_sync else streams.TaskEnd(task)
-            self._recorder.started(record, end.passed, waits_seen=not is_sync, fence=record.stream * is_sync)
-            if not is_sync or record.call.op == "barrier":  # whose wait blocks the host
-                self._by_task[task] = record
+            flight, is_sync = InFlight(self._recorder, [record]), task is None or task.is_sync()
+            if is_sync:  # Paddle's own event serves where its CUDA runtime is linked statically
+                flight.launched(None if record.is_followed else streams.Mark().passed, fence=record.stream)
+            else:
+                flight.launched(streams.TaskEnd(task).passed)
+            if not is_sync or record.call.op == "barrier":
+                self._by_task[task] = flight
 
     def _wait(self, task: Any, /, *_args: object, **_kwargs: object) -> After | None:
         """Paddle ignores a wait's timeout."""
-        record = self._by_task.get(task)
-        if record is None:
+        flight = self._by_task.get(task)
+        if flight is None:
             return None
-        self._recorder.waiting(record)
-
-        def after(_result: object, error: BaseException | None) -> None:
-            if error is None:
-                self._recorder.waited(record, fence=streams.current())
-            else:
-                self._recorder.fail(record, error)
-
-        return after
+        blocks = flight.records[0].call.op == "barrier" or streams.waits_block()
+        return flight.wait(stream=streams.current(), blocks=blocks)
 
     def _look(self, task: Any, /) -> None:
-        if record := self._by_task.get(task):
-            self._recorder.expect_unseen_wait(record)
+        if flight := self._by_task.get(task):
+            flight.expect_unseen_wait()
 
     def _tidy(self) -> None:
-        for task, record in self._by_task.copy().items():
-            if not record.is_open:
+        for task, flight in self._by_task.copy().items():
+            if not flight.is_open:
                 del self._by_task[task]

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 import paddle
 
 from rankwatch import ANY, Call, State
-from rankwatch.record import After, Patches, Record, Recorder
+from rankwatch.record import After, Batches, Patches, Record, Recorder
 from rankwatch_paddle import private
 from rankwatch_paddle.record import calls
 from rankwatch_paddle.record.calls import Spelling
@@ -33,7 +32,8 @@ class Methods:
         self._recorder = recorder
         self._groups = groups
         self._flights = flights
-        self._batches: dict[int, list[tuple[Record, Any]]] = {}  # by thread, as NCCL's are
+        self._batches = Batches(recorder)
+        self._tasks: dict[Record, Any] = {}  # of the calls in open batches
         self._calls: dict[tuple[object, ...], Call] = {}
         self._warn = functools.cache(recorder.warn)
 
@@ -41,7 +41,7 @@ class Methods:
         around, owner = self._recorder.around, private.core.ProcessGroup
         for name in calls.METHODS:
             patches.wrap(owner, name, around(functools.partial(self._method, name)))
-        patches.wrap(owner, private.START_BATCH, around(self._start_batch))
+        patches.wrap(owner, private.START_BATCH, around(self._batches.start))
         patches.wrap(owner, private.END_BATCH, around(self._end_batch))
         for module, table in zip(private.operators(), (calls.OPERATORS, calls.OLDER_OPERATORS), strict=True):
             for name in table.keys() & vars(module).keys():  # builds differ in their ops
@@ -85,8 +85,8 @@ class Methods:
         return call
 
     def _begin(self, known: Known, call: Call, is_operator: bool) -> After | None:
-        batch = self._batches.get(threading.get_ident()) if known.backend == "nccl" else None
-        record = self._flights.begin(known, self._groups.open_handle(known), call, batched=batch is not None)
+        batch = self._batches.current() if known.backend == "nccl" else None
+        record = self._flights.begin(known, self._groups.open_handle(known), call, batch)
         if record is None:
             return None
 
@@ -99,8 +99,8 @@ class Methods:
             elif batch is None:
                 self._flights.launched(record, task)
             else:
-                batch.append((record, task))
-                self._recorder.started(record, lambda: None, waits_seen=True)
+                self._tasks[record] = task
+                self._batches.add(batch, record)
 
         return after
 
@@ -109,21 +109,12 @@ class Methods:
         if call.dtype == "float16" and call.op in ("all_reduce", "reduce"):
             self._warn(_FLOAT16)
 
-    def _start_batch(self, process_group: Any) -> After:
-        def after(_result: object, error: BaseException | None) -> None:
-            if error is None:
-                self._batches[threading.get_ident()] = []
-
-        return after
-
     def _end_batch(self, _process_group: Any, tasks: object = None) -> After | None:
-        """NCCL launches a batch here, and blocks while it connects to peers that it has not met."""
-        batch = self._batches.pop(threading.get_ident(), [])
-        for record, _ in batch:
-            self._recorder.waiting(record)
+        batch = self._batches.end()
 
         def after(_result: object, error: BaseException | None) -> None:
-            for record, task in batch:
+            for record in batch.records if batch else ():
+                task = self._tasks.pop(record)
                 if error is not None:
                     self._recorder.fail(record, error)
                 elif task is None or tasks or task.is_sync():

@@ -10,7 +10,7 @@ import click
 from rankwatch.cli import console
 from rankwatch.hookspecs import API_VERSION, hookimpl
 from rankwatch.plugins import IN_RANKS, Plugins
-from rankwatch.record.compiled import LEDGER, build
+from rankwatch.record.compiled import CORE, build
 from rankwatch.text import printable
 
 RANKWATCH_API = 1
@@ -53,7 +53,7 @@ def _recorders(plugins: Plugins) -> list[dict[str, str]]:
             "why": obstacle or f"built as {recipe.path}",
         }
         for recipe in build.recipes(plugins)
-        for obstacle in [build.obstacle(recipe) or build.obstacle(LEDGER)]
+        for obstacle in [build.obstacle(recipe) or build.obstacle(CORE)]
     ]
 
 

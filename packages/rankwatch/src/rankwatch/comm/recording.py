@@ -115,10 +115,12 @@ class RecordingTracer(Tracer):
 
     def _begin_unshielded(self, link: Link, connection: Connection, requests: Sequence[Request], batch: bool) -> None:
         if handle := self._handle(link):
+            first = None
             for request in requests:
                 call, stream = tracing.as_call(link, request), connection.stream(request.device)
                 channel = connection.channel(request, batch) or tracing.transport(link, request)
-                self._recorder.begin(handle, channel, call, stream=stream, batched=batch)
+                record = self._recorder.begin(handle, channel, call, stream=stream, batched=batch, first=first)
+                first = first or record
 
     @contextlib.contextmanager
     def _as_a_task(self, link: Link, call: Call, numbered: bool = True) -> Iterator[None]:
@@ -172,7 +174,6 @@ class _Recorded(Trace):
         self._each(self._recorder.waited)
 
     def ordered(self, stream: int) -> None:
-        self.waiting(timed=False)
         self._each(lambda record: self._recorder.waited(record, fence=stream))
 
     def end(self, state: State) -> None:

@@ -45,7 +45,7 @@ def _is_needed(task: CommTask) -> bool:
     """A message may be posted on the off chance, and polled or waited for with a timeout."""
     if not task.is_message:
         return True
-    waited = task.blocked or task.fence_stream or task.state is State.FAILED
+    waited = task.blocked or task.holds_stream or task.state is State.FAILED
     return bool(waited) and not task.timed and not waits.is_listener(task)
 
 

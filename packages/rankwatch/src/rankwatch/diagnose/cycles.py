@@ -1,29 +1,18 @@
-"""Finding the ranks that wait for each other: proven on the host, proven on the device, or by the clock."""
+"""Finding the ranks that wait for each other: proven on the host, or by the clock."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
-from itertools import chain, compress, pairwise
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from rankwatch.diagnose import graphs, waits
+from rankwatch.diagnose import graphs, streams, waits
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.waits import NOBODY, Ranks
 from rankwatch.snapshot import RankState, Snapshot
-from rankwatch.task import Channel, CommTask, State
+from rankwatch.task import CommTask
 
 STEADY = 1.0
 """Journals are read one after another. If none changed for this long, all their states held at one instant."""
-_DEEPEST_QUEUE = 64
-
-
-_Place = tuple[Channel | None, int]
-_Queued = tuple[int, int]
-"""A rank and the index of its task, which waits for the tasks before it on the device."""
-_Meeting = tuple[Channel | None, int, Ranks]
-"""A place, which waits for these ranks' tasks there to start."""
 
 
 class Wait(NamedTuple):
@@ -45,7 +34,7 @@ def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
     threads = {
         rank: [[_blocked(snapshot, task) for task in thread] for thread in blocked]
         for rank, state in snapshot.ranks.items()
-        if (blocked := _blocked_threads(state))
+        if (blocked := blocked_threads(state))
     }
     # Each set of ranks, by its id: how many of them may still be stuck, and who waits for it.
     left: dict[int, int] = {}
@@ -67,7 +56,9 @@ def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
 
     def is_stuck(thread: list[_Blocked]) -> bool:
         # A device's batch blocks the host only to connect, and nothing tells which of its peers that is for.
-        return all(map(holders, thread)) if thread[0].task.stream else any(map(holders, thread))
+        on_device = [call for call in thread if call.task.stream]
+        on_host = (call for call in thread if not call.task.stream)
+        return any(map(holders, on_host)) or (bool(on_device) and all(map(holders, on_device)))
 
     unsure = list(threads)
     while unsure:
@@ -95,86 +86,39 @@ def _blocked(snapshot: Snapshot, task: CommTask) -> _Blocked:
     return _Blocked(task, waits.needed(task, missing), NOBODY if doubtful else missing)
 
 
-def _blocked_threads(state: RankState) -> list[list[CommTask]]:
+def blocked_threads(state: RankState) -> list[list[CommTask]]:
+    """The tasks that each thread is blocked on, if only their peers can free any thread of the rank."""
     if state.steady_for < STEADY or state.free_threads != 0 or state.ending or not state.complete:
         return []
     threads: dict[int, list[CommTask]] = {}
     for task in state.history.unfinished:
         if task.blocked:
             threads.setdefault(task.thread, []).append(task)
-    return [] if any(task.timed for own in threads.values() for task in own) else list(threads.values())
+    may_move = any(any(task.timed for task in own) or all(map(_may_wait_for_room, own)) for own in threads.values())
+    return [] if may_move else list(threads.values())
 
 
-def on_the_device(snapshot: Snapshot) -> dict[int, Wait]:
-    """Every call has been issued, but each is queued behind one that needs another to start. No host can undo that."""
-    suspects = {(task.rank, task.index): task for task in _out_of_line(snapshot)}
-
-    def meeting(task: CommTask) -> _Meeting:
-        return task.channel, task.seq, waits.needed(task, waits.roll(snapshot, task).present)
-
-    def attending(channel: Channel | None, seq: int, ranks: Ranks) -> Iterator[_Queued]:
-        calls = (snapshot.ranks[rank].task_at(channel, seq) for rank in ranks)
-        return (key for call in calls if call and (key := (call.rank, call.index)) in suspects)
-
-    def awaited(node: _Queued | _Meeting) -> Iterator[_Queued | _Meeting]:
-        if len(node) == 3:
-            yield from attending(*node)
-            return
-        for earlier in waits.queued_behind(snapshot.ranks[node[0]], suspects[node]):
-            if (key := (earlier.rank, earlier.index)) in suspects:
-                yield meeting(earlier)
-                yield key
-
-    never_starts = graphs.leads_to_a_cycle(awaited)
-
-    @cache
-    def holders(place: _Meeting) -> Ranks:
-        return frozenset(key[0] for key in attending(*place) if never_starts(key))
-
-    found: dict[int, Wait] = {}
-    for task in suspects.values():
-        if task.rank not in found and waits.count_peers(task, ranks := holders(meeting(task))):
-            found[task.rank] = Wait(task, (ranks,))
-    return found
-
-
-def _out_of_line(snapshot: Snapshot) -> list[CommTask]:
-    """The quick check: the tasks that would never run if each rank ran its own strictly in the order of issue."""
-    queues, started = [], State.STARTED
-    for state in snapshot.ranks.values():
-        if not state.ending:
-            queued = [task for task in state.history.unfinished if task.stream and task.state is started]
-            queues.append([task for task in queued[:_DEEPEST_QUEUE] if state.polled_at - task.issued_at >= STEADY])
-    numbers: dict[_Place, int] = {}
-    places = [[numbers.setdefault((task.channel, task.seq), len(numbers)) for task in queue] for queue in queues]
-    before: dict[int, list[int]] = defaultdict(list)
-    for earlier, later in set(chain.from_iterable(map(pairwise, places))):
-        before[later].append(earlier)
-    stuck = set(filter(graphs.leads_to_a_cycle(lambda place: before.get(place, ())), before))
-    return list(compress(chain(*queues), map(stuck.__contains__, chain(*places)))) if stuck else []
+def _may_wait_for_room(task: CommTask) -> bool:
+    """A stream that is far behind blocks the host in any call, whoever its peers are."""
+    return task.queued and task.op != "barrier" and not streams.is_connecting(task)
 
 
 def by_the_clock(snapshot: Snapshot) -> dict[int, Wait]:
     """Ranks that have long waited for nobody but each other."""
-
-    @cache
-    def queued(channel: Channel | None, seq: int, present: Ranks) -> Ranks:
-        states = (snapshot.ranks[rank] for rank in present)
-        return frozenset(
-            state.rank
-            for state in states
-            if (call := state.task_at(channel, seq)) and call.is_open and any(waits.queued_behind(state, call))
-        )
-
     found: dict[int, Wait] = {}
     for task in waits.overdue(snapshot):
-        may_give_up = task.timed and not snapshot.timed_out
-        if not may_give_up and not any(waits.queued_behind(snapshot.ranks[task.rank], task)):
-            present, missing, _ = waits.roll(snapshot, task)
-            if holders := tuple(filter(None, (missing, queued(task.channel, task.seq, present)))):
-                first = found.get(task.rank, Wait(task, ()))
-                found[task.rank] = Wait(first.task, first.holders + holders)
+        state, may_give_up = snapshot.ranks[task.rank], task.timed and not snapshot.timed_out
+        is_running = streams.is_connecting(task) or not streams.ahead(snapshot, state, task)
+        if is_running and not may_give_up and not streams.not_reached(snapshot, state):
+            add(found, task, (waits.roll(snapshot, task).missing, waits.not_started(snapshot, task)))
     return found
+
+
+def add(found: dict[int, Wait], task: CommTask, holders: Iterable[Ranks]) -> None:
+    """Note that a task waits for these sets of ranks. A rank is shown at the first task that waits for any."""
+    if sets := tuple(filter(None, holders)):
+        first = found.get(task.rank, Wait(task, ()))
+        found[task.rank] = Wait(first.task, first.holders + sets)
 
 
 def cycle(found: Mapping[int, Wait]) -> set[int]:

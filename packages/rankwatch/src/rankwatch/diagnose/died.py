@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from rankwatch.diagnose import source, waits, wording
+from rankwatch.diagnose import source, streams, waits, wording
 from rankwatch.diagnose.memo import per_object, per_snapshot
 from rankwatch.diagnose.waits import NOBODY, Ranks
+from rankwatch.frameworks import device_error
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Ending, RankState, Snapshot
 from rankwatch.stack import innermost, readable
@@ -31,6 +32,7 @@ _ADVICE = {
     "SIGTERM": "Find what sent the signal: a scheduler, a preemption or a person.",
     "SIGBUS": "Look for a full /dev/shm or a mapped file that was cut short.",
 }
+_FAULTED = "A GPU's fault shows some time after its cause. CUDA_LAUNCH_BLOCKING=1 gives the line of a kernel's own."
 
 
 class _Job(NamedTuple):
@@ -111,10 +113,14 @@ def _any_needed(snapshot: Snapshot, culprits: Ranks) -> bool:
 
 
 def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
+    if state.device_error:
+        return False  # its calls fail too, with errors that do not say why
     if ending.raised and ending.raised.from_comm:
         return True
     if state.told_to_end_at is not None and state.told_to_end_at <= ending.at:
         return not _singled_out(snapshot, state, state.told_to_end_at)
+    if ending.raised and device_error(ending.raised.message):
+        return False
     if _swept_up(snapshot, ending):
         return True
     # Ray ends a worker from its main thread, with status 1, while the job's own thread is still waiting.
@@ -124,7 +130,9 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
         and any(t.blocked and not t.main_thread and not waits.is_listener(t) for t in state.history.unfinished)
     ):
         return True
-    if ending.signal == "SIGABRT" and ending.native_thread and _aborted_over_a_call(snapshot, state, ending):
+    # On nccl2, the thread that makes the next call may be the one that finds the timeout.
+    by_backend = ending.native_thread or any(task.blocked and task.stream for task in state.history.unfinished)
+    if ending.signal == "SIGABRT" and by_backend and _aborted_over_a_call(snapshot, state, ending):
         return True
     # Its last call failed, and it went down with an error of its own making.
     calls = [task for task in state.tasks[-4:] if task.op != "destroy"]
@@ -150,9 +158,10 @@ def _aborted_over_a_call(snapshot: Snapshot, state: RankState, ending: Ending) -
     """gloo aborts from its own thread when a peer misbehaves. NCCL's watchdog does on a timeout or a lost peer, but
     also on an error of the rank's own device, which is all that is left if neither can have happened."""
     tasks = state.history.unfinished
-    if state.history.failed or any(
-        not task.stream or ending.at - task.issued_at >= _SHORTEST_TIMEOUT for task in tasks
-    ):
+    running = [task for task in streams.recorded(state).front if not task.queued]
+    if state.history.failed or not all(task.stream for task in tasks):
+        return True
+    if any(ending.at - task.issued_at >= _SHORTEST_TIMEOUT for task in running):
         return True
     unseen = len(snapshot.ranks) < snapshot.size
     lost = _job(snapshot).hosts > 1 or _job(snapshot).first_ending < ending.at
@@ -175,7 +184,8 @@ def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, endin
     waiting = [task for task in waits.left_waiting(snapshot, first.rank) if task.rank not in blamed]
     last = next((task for task in reversed(first.tasks) if task.op != "destroy"), None)
     frame = innermost(ending.stack)
-    details = []
+    has_faulted = bool(first.device_error or (ending.raised and _is_fault_of_a_kernel(ending.raised.message)))
+    details = [Detail(f"Its GPU had faulted, with CUDA error {first.device_error}.")] if first.device_error else []
     if ending.raised and len(str(ending.raised)) > 60:
         details.append(Detail(shorten(str(ending.raised), 400)))
     if frame:
@@ -207,8 +217,12 @@ def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, endin
         heading=wording.heading(waiting[0]) if waiting else "",
         calls=(*wording.rows(waiting), CallRow(tuple(culprits), shorten(deed, 40), wording.where(ending.stack))),
         details=tuple(details),
-        advice=_advice(ending),
+        advice=_FAULTED if has_faulted else _advice(ending),
     )
+
+
+def _is_fault_of_a_kernel(message: str) -> bool:
+    return "CUDA error" in device_error(message) and "out of memory" not in message
 
 
 def _it(culprits: Sequence[int]) -> str:

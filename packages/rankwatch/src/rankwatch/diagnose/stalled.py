@@ -1,4 +1,4 @@
-"""By the clock: a live rank is outside communication while others wait for it."""
+"""By the clock: a live rank is outside communication, on its host or on its device, while others wait for it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from rankwatch.diagnose import source, waits, wording
+from rankwatch.diagnose import source, streams, waits, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.frameworks import LOADER, LOADER_FETCH, LOADER_WORKER, UNSEEN_TRAFFIC
 from rankwatch.hookspecs import hookimpl
@@ -24,6 +24,7 @@ _UNSEEN_CALL = re.compile(
     re.IGNORECASE,
 )
 _ADVICE = "If this step is meant to take so long, raise --stall-after. Otherwise fix what it waits for."
+_KERNEL = "Look at the kernels launched before this call: CUDA_LAUNCH_BLOCKING=1 shows which. Then check that GPU."
 
 
 @hookimpl
@@ -34,7 +35,9 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         return None
     communicates = per_object(partial(_communicates, snapshot))
     states = (snapshot.ranks[rank] for rank in absent)
-    outside = [state.rank for state in states if state.stopped or not communicates(_main_stack(state))]
+    outside = [
+        s.rank for s in states if s.stopped or streams.not_reached(snapshot, s) or not communicates(_main_stack(s))
+    ]
     first = snapshot.ranks[(outside or absent)[0]]
     tasks = [
         task
@@ -42,6 +45,8 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         if waits.is_peer(snapshot, task, first.rank) and _is_awaited(snapshot, first, task)
         if _is_idle(snapshot, first, ()) or _is_idle(snapshot, first, waits.background(snapshot, task))
     ]
+    if call := None if first.stopped else streams.not_reached(snapshot, first):
+        return _on_its_device(snapshot, outside, call, tasks)
     return _stalled(snapshot, outside, tasks) if outside else _unseen(snapshot, absent, tasks)
 
 
@@ -72,6 +77,8 @@ def _is_end_of_chain(snapshot: Snapshot, state: RankState) -> bool:
     """One that waits is not, unless it waits on the side while its main thread is elsewhere."""
     if state.ending or state.stopped:
         return not state.ending
+    if streams.not_reached(snapshot, state):
+        return True  # though calls from its other streams may wait for those who wait for it
     return not any(waits.holds_up(own) or own.blocked or not own.is_message for own in waits.waits(snapshot, state))
 
 
@@ -82,7 +89,10 @@ def _is_idle(snapshot: Snapshot, state: RankState, ignoring: Iterable[str]) -> b
 def _is_awaited(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
     if state.stopped:  # it may be frozen in the middle of the very call
         return not snapshot.ranks[task.rank].stopped
-    return waits.issued(snapshot, task, state.rank) is False
+    own = state.task_at(task.channel, task.seq) if task.stream else None
+    return (
+        streams.is_behind_a_kernel(snapshot, state, own) if own else waits.issued(snapshot, task, state.rank) is False
+    )
 
 
 def _main_stack(state: RankState) -> Stack:
@@ -159,6 +169,31 @@ def _stalled(snapshot: Snapshot, culprits: list[int], tasks: list[CommTask]) -> 
         ),
         details=tuple(details),
         advice=f"Continue it with `kill -CONT {state.pid}`, or detach its debugger." if state.stopped else _ADVICE,
+    )
+
+
+def _on_its_device(snapshot: Snapshot, absent: list[int], call: CommTask, tasks: list[CommTask]) -> Verdict:
+    state = snapshot.ranks[call.rank]
+    calls = [own for rank in absent if (own := streams.not_reached(snapshot, snapshot.ranks[rank]))]
+    culprits = tuple(own.rank for own in calls)
+    waiting = waits.behind(snapshot, culprits)
+    earlier = next((task for task in reversed(state.tasks) if task.stream and task.index < call.index), None)
+    details = [Detail(f"Its GPU has finished its call at {wording.where(earlier.stack)}.")] if earlier else []
+    if frame := innermost(call.stack):
+        details.append(source.excerpt(snapshot.sources, f"Rank {call.rank}'s GPU has not reached", frame))
+    deed = f"has faulted with CUDA error {state.device_error}" if state.device_error else "is busy or hung"
+    duration = wording.seconds(waits.waited_for(snapshot, tasks[0]))
+    return Verdict(
+        "stalled",
+        f"the GPU of {ranks(culprits)} {deed} before {call.op_name}; {ranks(waiting, 'has', 'have')} waited {duration}",
+        culprits=culprits,
+        sites=wording.sites([*wording.lines_of([call, *filter(None, [earlier]), *tasks])]),
+        since=tasks[0].awaited_at,
+        waiting=waiting,
+        heading=wording.heading(tasks[0]),
+        calls=(*wording.rows(tasks), CallRow(culprits, "not reached on the GPU", wording.where(call.stack))),
+        details=tuple(details),
+        advice=_KERNEL,
     )
 
 

@@ -16,7 +16,7 @@ from rankwatch.diagnose import wording
 from rankwatch.diagnose.collector import collector_paused
 from rankwatch.snapshot import Messaging, RankState, Snapshot, Timings
 from rankwatch.stack import Stack, innermost
-from rankwatch.task import Channel, CommTask, State
+from rankwatch.task import Channel, CommTask, State, is_sampled
 from rankwatch.verdict import Straggler
 
 _FEWEST_CALLS = 10
@@ -87,16 +87,26 @@ def timings(state: RankState, most: int = 4096) -> Mapping[Channel, Timings]:
         return state.timings
     found = {}
     for channel, numbered in state.history.numbered.items():
-        last = state.history.counts[channel]
+        # A device measures runs of calls, the same on all ranks.
+        last = max((seq for seq, task in numbered.items() if task.measured), default=state.history.counts[channel])
         tasks = [numbered.get(seq) for seq in range(max(min(numbered), last - most + 1), last + 1)]
         seconds = [_duration(task, following) for task, following in zip(tasks, [*tasks[1:], None], strict=True)]
         if len(timed := [task for task, took in zip(tasks, seconds, strict=True) if task and took >= 0]) > 1:
             stacks = {id(task.stack): task.stack for task in timed}  # the tasks of one call site share theirs
             order = {key: place for place, key in enumerate(stacks)}
             places = [order.get(id(task.stack), 0) if task else 0 for task in tasks]
-            span = _steady_sum([0.0, *(two.changed_at - one.changed_at for one, two in pairwise(timed))])
+            span = _span(numbered, timed)
             found[channel] = Timings(last - len(tasks) + 1, seconds, places, list(stacks.values()), span)
     return found
+
+
+def _span(numbered: Mapping[int, CommTask], timed: list[CommTask]) -> float:
+    """The time over which these calls were made. Where a device measured a sample, their share of the time."""
+    if not timed[0].measured:
+        return _steady_sum([0.0, *(two.changed_at - one.changed_at for one, two in pairwise(timed))])
+    ends = [task.changed_at for task in numbered.values() if task.state is State.FINISHED]
+    whole = _steady_sum([0.0, *(two - one for one, two in pairwise(ends))])
+    return whole * sum(map(is_sampled, range(timed[0].seq, timed[-1].seq + 1))) / len(ends)
 
 
 def messaging(state: RankState) -> Messaging:
@@ -113,6 +123,8 @@ def _duration(task: CommTask | None, following: CommTask | None) -> float:
     """Of calls that overlap, as gradient buckets do, only the last is waited for."""
     if task is None or task.state is not State.FINISHED or task.flow not in ("all", "pairwise"):
         return -1.0
+    if task.queued or task.started_at is not None:
+        return task.changed_at - task.started_at if task.measured and task.started_at else -1.0
     return -1.0 if following and following.issued_at < task.changed_at else task.changed_at - task.issued_at
 
 

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from rankwatch.diagnose import waits, wording
+from rankwatch.diagnose import device_cycles, streams, waits, wording
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import CommTask, State
@@ -16,9 +16,9 @@ from rankwatch.verdict import Detail, Verdict
 
 RANKWATCH_API = 1
 
-_FRESH = 5.0
 _NETWORK = "Check the network between these hosts: links, firewalls, and the interface that the backend chose."
-_DEVICE = "Check the GPUs and their links (nvidia-smi, dmesg, NCCL_DEBUG=INFO). A kernel that hangs looks the same."
+_DEVICE = "Check the GPUs and their links (nvidia-smi, dmesg, NCCL_DEBUG=INFO)."
+_KERNEL = " A kernel that hangs looks the same."
 
 _Calls = list[tuple[RankState, CommTask | None]]
 
@@ -68,7 +68,7 @@ def _came_too_late(calls: _Calls) -> bool:
 
 def _all_did_their_part(snapshot: Snapshot, calls: _Calls, *, failed: bool) -> Callable[[CommTask], bool]:
     """A test for the tasks of one place. Where they failed, it depends on who had gone by the time that each did."""
-    if _came_too_late(calls):
+    if _came_too_late(calls) or (failed and any(call and call.queued for _, call in calls)):
         return lambda task: False
     if not failed:
         stays = all(_stays_in(snapshot, state, call) for state, call in calls)
@@ -99,10 +99,20 @@ def _stays_in(snapshot: Snapshot, state: RankState, call: CommTask | None) -> bo
         return False
     if call is None or not (call.is_open or call.blocked):
         return True
-    # An open task on a rank that has stopped polling may have finished long ago.
-    observed = call.blocked or snapshot.now - state.polled_at < _FRESH
-    waited = snapshot.now - call.issued_at >= snapshot.stall_after
-    return observed and waited and not any(waits.queued_behind(state, call))
+    observed = call.blocked or streams.is_polled(snapshot, state)
+    waited = snapshot.now - (call.started_at or call.issued_at) >= snapshot.stall_after
+    return observed and waited and not (call.stream and _waits_for_more(snapshot, state, call))
+
+
+def _waits_for_more(snapshot: Snapshot, state: RankState, call: CommTask) -> bool:
+    """Whether anything but the transport may keep a call on a device from its end."""
+    if state.rank in device_cycles.out_of_order(snapshot):
+        return True
+    for task in streams.launch_of(state, call):
+        _, missing, doubtful = waits.roll(snapshot, task)
+        if missing or doubtful or waits.not_started(snapshot, task):
+            return True
+    return bool(streams.ahead(snapshot, state, call)) or streams.is_behind_a_kernel(snapshot, state, call)
 
 
 def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdict:
@@ -125,6 +135,6 @@ def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdi
         heading=wording.heading(task),
         calls=wording.rows(calls),
         details=(*([Detail(f"It finished on {ranks(done)}.")] if done else []), *(Detail(str(e)) for e in errors[:1])),
-        advice=_DEVICE if task.stream else _NETWORK,
+        advice=_NETWORK if not task.stream else _DEVICE if task.started_at and not task.batched else _DEVICE + _KERNEL,
         hosts=tuple(hosts),
     )

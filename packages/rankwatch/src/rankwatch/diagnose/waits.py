@@ -7,10 +7,12 @@ shared sets. A rule that asks `task.peers`, `missing` or `doubtful` of every tas
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
+from rankwatch.diagnose import streams
 from rankwatch.diagnose.memo import per_snapshot
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import ANY, Channel, CommTask, State
@@ -146,11 +148,13 @@ def is_listener(task: CommTask) -> bool:
 
 def holds_up(task: CommTask) -> bool:
     """Whether the rank's main line of work cannot get past this task."""
-    return (task.blocked and task.main_thread) or bool(task.stream and (task.fence_stream or not task.is_message))
+    return (task.blocked and task.main_thread) or task.holds_stream
 
 
 def waited_for(snapshot: Snapshot, task: CommTask) -> float:
-    return 0.0 if task.awaited_at is None else snapshot.now - max(task.awaited_at, snapshot.awake_since)
+    if task.awaited_at is None:
+        return 0.0
+    return snapshot.now - max(task.awaited_at, task.started_at or 0.0, snapshot.awake_since)
 
 
 def waits(snapshot: Snapshot, state: RankState, at_least: float = MOMENT) -> list[CommTask]:
@@ -162,7 +166,21 @@ def waits(snapshot: Snapshot, state: RankState, at_least: float = MOMENT) -> lis
         task
         for task in state.history.unfinished
         if task.awaited_at is not None and now - task.awaited_at >= at_least and not is_listener(task)
+        if not task.stream or _device_has_waited(snapshot, state, task, at_least)
     ]
+
+
+def _device_has_waited(snapshot: Snapshot, state: RankState, task: CommTask, at_least: float) -> bool:
+    """The host runs ahead. A device waits for other ranks only once it has reached a call."""
+    if streams.is_connecting(task):
+        return True
+    if not streams.is_polled(snapshot, state):
+        _, missing, doubtful = roll(snapshot, task)
+        return bool(task.blocked or missing or doubtful) or not task.channel  # or else it may have finished since
+    if not task.queued and task.started_at is None:
+        return True
+    first = streams.ahead(snapshot, state, task) or (task,)
+    return any(not one.queued and snapshot.now - (one.started_at or one.issued_at) >= at_least for one in first)
 
 
 def idle_for(snapshot: Snapshot, state: RankState, ignoring: Iterable[str] = ()) -> float:
@@ -180,7 +198,10 @@ def background(snapshot: Snapshot, task: CommTask) -> list[str]:
 
 
 def overdue(snapshot: Snapshot) -> list[CommTask]:
-    """Each channel's oldest task that a rank has waited for past `stall_after`, while doing nothing else."""
+    """Each channel's oldest task that a rank has waited for past `stall_after`, while doing nothing else.
+
+    On a device, that includes the tasks that must end before it.
+    """
     return list(_overdue(snapshot))
 
 
@@ -192,21 +213,38 @@ def _overdue(snapshot: Snapshot) -> list[CommTask]:
             key = (state.rank, task.channel)
             if key not in found and (holds_up(task) or idle_for(snapshot, state) >= snapshot.stall_after):
                 found[key] = task
+                for first in streams.ahead(snapshot, state, task):
+                    if first.awaited_at is None:
+                        found[state.rank, first.channel] = replace(first, awaited_at=task.awaited_at, holds_stream=True)
+            elif task.launch and key in found and _ends_later(snapshot, task, found[key]):
+                found[key] = task
     return sorted(found.values(), key=lambda task: task.awaited_at or 0.0)
 
 
-def queued_behind(state: RankState, task: CommTask) -> Iterator[CommTask]:
-    """The open tasks that must end before the device starts this one."""
-    if not task.stream:
-        return
-    for earlier in state.history.unfinished:
-        if earlier.index >= task.index:
-            break
-        fenced = earlier.fence_stream == task.stream and earlier.fence_index <= task.index
-        # A communicator runs one call at a time, and a pair of ranks has its own for single messages.
-        one_queue = (earlier.group, earlier.backend, earlier.peer) == (task.group, task.backend, task.peer)
-        if earlier.stream and earlier.is_open and (fenced or (one_queue and not (earlier.batched or task.batched))):
-            yield earlier
+def _ends_later(snapshot: Snapshot, task: CommTask, earlier: CommTask) -> bool:
+    """Of one launch's tasks on a channel, the first that lacks a member is the one that it waits in."""
+    is_together = task.launch == (earlier.launch or earlier.index)
+    return is_together and not roll(snapshot, earlier).missing and bool(roll(snapshot, task).missing)
+
+
+@per_snapshot
+def _late_starters(snapshot: Snapshot) -> dict[tuple[Channel | None, int, Ranks], Ranks]:
+    return {}
+
+
+def not_started(snapshot: Snapshot, task: CommTask) -> Ranks:
+    """The members that have made the call that pairs with this task, and whose devices have not got to it."""
+    key, known = (task.channel, task.seq, roll(snapshot, task).present), _late_starters(snapshot)
+    if key not in known:
+        calls = (
+            (state, state.task_at(*key[:2])) for state in map(snapshot.ranks.__getitem__, key[2] if task.stream else ())
+        )
+        known[key] = frozenset(
+            state.rank
+            for state, call in calls
+            if call and (streams.ahead(snapshot, state, call) or streams.is_behind_a_kernel(snapshot, state, call))
+        )
+    return known[key]
 
 
 def unresolved(state: RankState) -> list[CommTask]:

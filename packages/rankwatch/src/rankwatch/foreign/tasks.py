@@ -11,6 +11,7 @@ from rankwatch.foreign.channels import Side, Traffic
 from rankwatch.foreign.sources import MatchingSources
 from rankwatch.foreign.trace import Frames, Trace
 from rankwatch.foreign.waiting import Wait
+from rankwatch.journal import fences
 from rankwatch.snapshot import Head, RankState, Snapshot
 from rankwatch.stack import Frame, Stack
 from rankwatch.task import Channel, CommTask, State
@@ -54,10 +55,7 @@ def snapshot(
                 tasks[side.rank].append(_task(traffic, side, index, stack(kind.frames), is_open=index >= first_open))
                 if kind.op == "all_to_all":
                     received[side.rank, position + 1] = kind.received
-    ranks = {
-        rank: RankState(rank, tuple(sorted(own, key=lambda task: task.index)), heads[rank])
-        for rank, own in tasks.items()
-    }
+    ranks = {rank: RankState(rank, _in_order(own, traces[rank].batches), heads[rank]) for rank, own in tasks.items()}
     stacks = {id(task.stack): task.stack for own in tasks.values() for task in own}
     return DumpSnapshot(
         size,
@@ -100,12 +98,15 @@ def _task(traffic: Traffic, side: Side, index: int, stack: Stack, *, is_open: bo
         awaited_at=at if is_open else None,
         changed_at=at,
         blocked=is_open,
-        # Dumps name no streams, so each call is taken to hold up the later ones, as a synchronous one does.
         stream=stream,
         batched=position in trace.batches,
-        fence_stream=stream,
-        fence_index=trace.batches.get(position, position) + 2,
     )
+
+
+def _in_order(tasks: list[CommTask], batches: Mapping[int, int]) -> tuple[CommTask, ...]:
+    """Dumps name no streams, so each call is taken to hold up the later ones, as a synchronous one does."""
+    ends = {task.index: (task.stream, batches.get(task.index - 1, task.index - 1) + 2) for task in tasks}
+    return tuple(fences.upgrade(sorted(tasks, key=lambda task: task.index), ends))
 
 
 def _stack(frames: Frames) -> Stack:

@@ -1,4 +1,4 @@
-"""Reading what faulthandler wrote."""
+"""Reading what faulthandler and `compiled/terminate.h` wrote."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 import signal
 from dataclasses import dataclass
 
-from rankwatch.stack import Frame, Stack, without_ours
+from rankwatch import frameworks
+from rankwatch.stack import Frame, Raised, Stack, without_ours
 
 SIGNAL = signal.SIGURG
 """Asks a process for its stacks. Ignored by default, so it cannot kill one that has dropped its handler."""
@@ -20,6 +21,7 @@ _SIGNALS = {
     "Floating": "SIGFPE",
 }
 _THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n)*)", re.MULTILINE)
+_UNCAUGHT = re.compile(r"^Uncaught C\+\+ exception: (.*)$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
@@ -28,6 +30,8 @@ class Crash:
     signal: str
     stack: Stack
     native_thread: bool
+    raised: Raised | None = None
+    """The C++ exception behind an abort, where it says whose fault that is."""
 
 
 def threads(text: str) -> list[tuple[bool, Stack]]:
@@ -45,9 +49,17 @@ def threads(text: str) -> list[tuple[bool, Stack]]:
 
 def crash(text: str) -> Crash | None:
     _, fatal, report = text.rpartition(_FATAL)
+    raised = _uncaught(text)
     if not fatal:
-        return None
+        return Crash("SIGABRT", (), True, raised) if raised else None
     name = next((name for words, name in _SIGNALS.items() if report.startswith(words)), "SIGABRT")
     stacks = threads(report)
     own = next((stack for current, stack in stacks if current and stack), None)
-    return Crash(name, own or (stacks[-1][1] if stacks else ()), native_thread=own is None)
+    return Crash(name, own or (stacks[-1][1] if stacks else ()), own is None, raised)
+
+
+def _uncaught(text: str) -> Raised | None:
+    message = "".join(_UNCAUGHT.findall(text)[:1])[:2000]
+    if own := frameworks.device_error(message):
+        return Raised("C++ exception", own)
+    return Raised("C++ exception", message, from_comm=True) if frameworks.WATCHDOG_ABORT.search(message) else None

@@ -13,9 +13,9 @@ from rankwatch import ops
 from rankwatch.stack import Raised, Stack
 from rankwatch.task import OPEN, Call, CommTask, GroupInfo, Label, State, route
 
-FORMAT = 3
-FORMATS = (1, 2, 3)
-"""Those that can be read. The second added labels, and the third plans and the bookmark."""
+FORMAT = 4
+FORMATS = (1, 2, 3, 4)
+"""Those that can be read. The second added labels, the third plans and the bookmark, and the fourth streams."""
 MAGIC = b"RANKWTCH"
 
 SLOTS = 4096
@@ -24,9 +24,13 @@ SPLITS_SIZE = 256 * 1024
 NOTES_LIMIT = 64 * 1024 * 1024
 PLANS_LIMIT = 8 * 1024 * 1024
 PLACE_SIZE = 8
+MOST_AFTER = 5
+"""The launches that a task names as those which it runs after."""
+FARTHEST = 0xFFFF
+"""How many tasks earlier such a launch may be."""
 
 STATES = (State.ISSUED, State.STARTED, State.FINISHED, State.FAILED, State.ABORTED, State.UNOBSERVED)
-BLOCKED, TIMED, BATCHED, MAIN_THREAD = 1, 2, 4, 8
+BLOCKED, TIMED, BATCHED, MAIN_THREAD, HOLDS_STREAM, QUEUED, MEASURED = (1 << bit for bit in range(7))
 GAVE_UP, OVERFLOWED = 1, 2
 
 
@@ -51,19 +55,24 @@ IDENTITY = Block("8sI")  # magic, format
 BOOKMARK = Block(f"Id{PLACE_SIZE}i")  # plan, time of the last move, place
 PROGRESS = Block("QQQII")  # revision, tasks issued, bytes of notes, channels in use, flags
 PULSE = Block("dQi")  # time of the last poll, revision at which threads were counted, free threads
+DEVICE = Block("dI")  # time of the last poll of the device, the CUDA error with which it has faulted
 CHANNEL = struct.Struct("<I12siiq")  # group, backend, source, destination, tag
 HEAD = Block(f"{CHANNEL.format[1:]}QI")  # seq, digest
-ARGUMENTS = struct.Struct("<H24s12s16s12sqiiq")  # see form
-_SLOT = "QQIII{}QIIdBBIddQQQI"  # see Record.pack
+ARGUMENTS = struct.Struct("<H24s12s16s12sqiiq")  # see encode
+ORDER = struct.Struct(
+    f"<fH{MOST_AFTER}H"
+)  # seconds until it started; how many tasks back its launch and its `after` are
+_SLOT = "QQIII{}QIIdBBIddQ16sI"  # see Record.pack
 SLOT = Block(_SLOT.format(ARGUMENTS.format[1:]))
 
 # The same two, for a writer that has the parts which never change packed already.
-FORMED_HEAD = Block(f"{CHANNEL.size}sQI")
-_FORMED_SLOT = Block(_SLOT.format(f"{ARGUMENTS.size}s"))
+PACKED_HEAD = Block(f"{CHANNEL.size}sQI")
+_PACKED_SLOT = Block(_SLOT.format(f"{ARGUMENTS.size}s"))
 
 BOOKMARK_AT = 16
 PROGRESS_AT = 64
 PULSE_AT = 128
+DEVICE_AT = 160
 HEADS_AT = 192
 SLOTS_AT = HEADS_AT + CHANNELS * HEAD.size
 SPLITS_AT = SLOTS_AT + SLOTS * SLOT.size
@@ -73,8 +82,8 @@ CallSite = tuple[Stack, Raised | None]
 NO_SITE: CallSite = ((), None)
 
 
-class Form(NamedTuple):
-    """All that follows from a call's arguments. The compiled ledger reads the fields by their position."""
+class EncodedCall(NamedTuple):
+    """A call's arguments as the ring stores them. The compiled writer reads the fields by their position."""
 
     call: Call
     backend: str
@@ -87,16 +96,32 @@ class Form(NamedTuple):
     splits: bytes
     is_tagged: bool
     is_teardown: bool
+    is_measurable: bool
+    """It ends only once every member has come, so its duration tells who came last."""
+    communicator: int
+    """A number for what runs it on a device, one launch at a time. 0 where that is not known."""
 
 
-def form(world: int, rank: int, group: int, backend: str, call: Call, numbered: bool) -> Form:
+def encode(world: int, rank: int, group: int, backend: str, call: Call, numbered: bool, shared: bool) -> EncodedCall:
+    """`shared` says that a message runs on the group's communicator, and not on one of its two ranks alone."""
     names = (call.op.encode(), backend.encode(), call.dtype.encode(), call.reduce_op.encode())
-    return Form(
+    return EncodedCall(
         call, backend, group, world,
         ARGUMENTS.pack(world, *names, call.count, call.root, call.peer, call.tag),
         CHANNEL.pack(group, names[1], *route(rank, call.op, call.peer, call.tag)) if numbered and group else b"",
         ops.signature(call).encode(), _pack_splits(call), bool(call.tag), call.op == "destroy",
+        ops.flow(call.op) in ("all", "pairwise"), group << 32 | (0 if shared else call.peer + 1) if group else 0,
     )  # fmt: skip
+
+
+@dataclass(slots=True, eq=False)
+class Launch:
+    """The tasks that a device starts and ends together: one call's, a batch's or a graph's."""
+
+    index: int
+    """That of its first task."""
+    communicator: int
+    after: tuple[int, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -123,8 +148,11 @@ class Record:
     state: State = State.ISSUED
     awaited_at: float = 0.0
     changed_at: float = 0.0
-    fence_stream: int = 0
-    fence_index: int = 0
+    started_at: float = 0.0
+    launch: Launch | None = None
+    """None for a call on the host."""
+    is_followed: bool = False
+    """Events on its stream show when it starts and ends."""
     wait_site: int = 0
     arguments: bytes = b""
     channel: bytes = b""
@@ -142,10 +170,17 @@ class Record:
         return bool(self.flags & BLOCKED)
 
     def pack(self) -> bytes:
-        return _FORMED_SLOT.pack(
+        order = b""
+        if launch := self.launch:
+            back = [
+                self.index - index if self.index - index <= FARTHEST else 0 for index in (launch.index, *launch.after)
+            ]
+            delay = max(self.started_at - self.issued_at, 1e-9) if self.started_at else 0.0
+            order = ORDER.pack(delay, *back, *[0] * (1 + MOST_AFTER - len(back)))
+        return _PACKED_SLOT.pack(
             self.index, self.seq, self.digest, self.group, self.site, self.arguments, *self.splits, self.issued_at,
             STATES.index(self.state), self.flags, self.thread, self.awaited_at, self.changed_at,
-            self.stream, self.fence_stream, self.fence_index, self.wait_site,
+            self.stream, order, self.wait_site,
         )  # fmt: skip
 
 
@@ -185,8 +220,9 @@ class Tables:
         (
             index, seq, digest, group, site, world, op, backend, dtype, reduce_op, count, root, peer, tag,
             splits_at, splits_size, splits_crc, issued_at, state, flags, thread, awaited_at, changed_at,
-            stream, fence_stream, fence_index, wait_site,
+            stream, order, wait_site,
         ) = fields  # fmt: skip
+        delay, launch, *after = ORDER.unpack(order) if stream else (0, 0)
         packed = bytes(splits_area[splits_at : splits_at + splits_size])
         whole = packed and zlib.crc32(packed) == splits_crc  # or else later calls have overwritten them
         labels, send, recv = _unpack_extras(packed) if whole else ({}, (), ())
@@ -198,8 +234,10 @@ class Tables:
             digest=digest, stack=stack, handling=handling, main_thread=bool(flags & MAIN_THREAD), thread=thread,
             issued_at=issued_at, awaited_at=awaited_at or None, changed_at=changed_at,
             blocked=bool(flags & BLOCKED), timed=bool(flags & TIMED), stream=stream, batched=bool(flags & BATCHED),
-            fence_stream=fence_stream, fence_index=fence_index, waits_at=self.sites.get(wait_site, NO_SITE)[0],
-            labels=labels,
+            holds_stream=bool(flags & HOLDS_STREAM), launch=launch and index - launch,
+            after=tuple([index - back for back in after if back]), queued=bool(flags & QUEUED),
+            started_at=issued_at + delay if delay else None, measured=bool(flags & MEASURED),
+            waits_at=self.sites.get(wait_site, NO_SITE)[0], labels=labels,
         )  # fmt: skip
 
 

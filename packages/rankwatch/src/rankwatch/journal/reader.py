@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rankwatch.journal import layout, spool
-from rankwatch.journal.layout import BOOKMARK, HEAD, IDENTITY, PROGRESS, PULSE, SLOT, Block
+from rankwatch.journal import fences, layout, spool
+from rankwatch.journal.layout import BOOKMARK, DEVICE, HEAD, IDENTITY, PROGRESS, PULSE, SLOT, Block
 from rankwatch.journal.notes import Notes
 from rankwatch.snapshot import Bookmark, Head, History
 from rankwatch.task import Channel, CommTask, State
@@ -32,6 +32,7 @@ class Ring:
     overflowed: bool = False
     polled_at: float = 0.0
     free_threads: int | None = None
+    device_error: int = 0
     damage: str = ""
     header: bytes = b""
     body: bytes = b""
@@ -47,6 +48,7 @@ class JournalReader:
         self._notes_path = folder / f"{name}{spool.NOTES}"
         self._ring_path = folder / f"{name}{spool.RING}"
         self._tasks: dict[int, CommTask] = {}
+        self._fences: dict[int, fences.Fence] | None = None
         self._heads: dict[int, tuple[int, Channel, Head]] = {}
         self._histories: dict[int | None, History] = {}
         self._notes_wanted = 0
@@ -111,12 +113,17 @@ class JournalReader:
         # The header first: whatever it announces was written before it, and so is in what is read next.
         progress_bytes, progress = _whole(file, PROGRESS, layout.PROGRESS_AT)
         pulse_bytes, pulse = _whole(file, PULSE, layout.PULSE_AT)
+        device_bytes, device = _whole(file, DEVICE, layout.DEVICE_AT)
         revision, issued, self._notes_wanted, channels, flags = progress or (0, 0, 0, layout.CHANNELS, 0)
         polled_at, counted_at, free_threads = pulse or (0.0, 0, -1)
+        polled_at, device_error = device or (polled_at, 0)
+        if identity[1] <= fences.LAST_FORMAT and self._fences is None:
+            self._fences = {}
         if afresh or self.ring.damage or not progress or revision != self.ring.revision:
             self.ring = self._read_body(file, min(channels, layout.CHANNELS), bool(flags & layout.GAVE_UP))
             self._histories = {}
         header = (IDENTITY.pack(*identity) + self._read_mark(file)).ljust(layout.PROGRESS_AT, b"\0") + progress_bytes
+        header = (header.ljust(layout.PULSE_AT, b"\0") + pulse_bytes).ljust(layout.DEVICE_AT, b"\0") + device_bytes
         self.ring = replace(
             self.ring,
             revision=revision,
@@ -125,7 +132,8 @@ class JournalReader:
             polled_at=polled_at,
             free_threads=free_threads if counted_at == revision and free_threads >= 0 else None,
             damage=self.ring.damage or ("" if progress else "has a damaged header"),
-            header=(header.ljust(layout.PULSE_AT, b"\0") + pulse_bytes).ljust(layout.HEADS_AT, b"\0"),
+            device_error=device_error,
+            header=header.ljust(layout.HEADS_AT, b"\0"),
         )
 
     def _read_mark(self, file: int) -> bytes:
@@ -152,6 +160,8 @@ class JournalReader:
         for place, fields in slots.items():
             self._tasks.pop(place, None)
             try:
+                if fields and self._fences is not None:
+                    fields, self._fences[place] = fences.take(fields)
                 if fields:
                     self._tasks[place] = tables.task(fields, splits)
             except LookupError:
@@ -162,6 +172,8 @@ class JournalReader:
         for world, channel, head in self._heads.values():
             by_world.setdefault(world, {})[channel] = head
         tasks = sorted(self._tasks.values(), key=lambda task: task.index)
+        if self._fences is not None:
+            tasks = fences.upgrade(tasks, {task.index: self._fences[place] for place, task in self._tasks.items()})
         if gave_up:
             tasks = [_unobserved(task) for task in tasks]
         short = len(body) < layout.RING_SIZE - layout.HEADS_AT
@@ -179,7 +191,7 @@ def _unobserved(task: CommTask) -> CommTask:
 def _whole(file: int, block: Block, at: int) -> tuple[bytes, tuple[Any, ...] | None]:
     for _ in range(_TRIES):
         data = os.pread(file, block.size, at)
-        if fields := block.unpack(data):
+        if (fields := block.unpack(data)) or not any(data):
             break
     return data, fields
 

@@ -33,6 +33,8 @@ TOLD = ".told"
 WARNING = ".warning"
 BUILD = ".build"
 """Left by a rank that lacks a compiled module."""
+BUILT = ".built"
+"""Left by the watcher's builder, once ranks can load that module."""
 LACKS = ".lacks"
 """Left by a Python that imports a framework and has no adapter for it."""
 

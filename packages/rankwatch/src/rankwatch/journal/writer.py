@@ -8,7 +8,7 @@ import zlib
 from dataclasses import dataclass
 
 from rankwatch.journal import layout
-from rankwatch.journal.layout import FORMED_HEAD, PROGRESS, PULSE, SLOT, Form, Record
+from rankwatch.journal.layout import PACKED_HEAD, PROGRESS, PULSE, SLOT, EncodedCall, Record
 from rankwatch.journal.notes import NotesWriter
 from rankwatch.task import OPEN
 
@@ -40,6 +40,10 @@ def pulse(ring: mmap.mmap, polled_at: float, revision: int, free_threads: int) -
     ring[layout.PULSE_AT : layout.PULSE_AT + PULSE.size] = PULSE.pack(polled_at, revision, free_threads)
 
 
+def device_pulse(ring: mmap.mmap, polled_at: float, error: int) -> None:
+    ring[layout.DEVICE_AT : layout.DEVICE_AT + layout.DEVICE.size] = layout.DEVICE.pack(polled_at, error)
+
+
 @dataclass(slots=True)
 class _Counter:
     place: int
@@ -61,19 +65,18 @@ class RingWriter:
         self._next_slot = 0
         self._next_split = 0
 
-    def add(self, record: Record, form: Form) -> None:
-        """Give a new task its index, its sequence number and a slot."""
+    def add(self, record: Record, encoded: EncodedCall) -> None:
+        """Give a new task its index, its sequence number and a slot. `update` writes it there."""
         record.index = self.issued = self.issued + 1
-        record.arguments, record.channel = form.arguments, form.channel
-        if form.channel and (counter := self._counters.get(form.channel) or self._open_channel(form)):
+        record.arguments, record.channel = encoded.arguments, encoded.channel
+        if encoded.channel and (counter := self._counters.get(encoded.channel) or self._open_channel(encoded)):
             record.previous_digest = counter.digest
             record.seq = counter.seq = counter.seq + 1
-            record.digest = counter.digest = zlib.crc32(form.signature, counter.digest)
-        if form.splits or record.labels:
-            self._store_extras(record, layout.pack_extras(record.labels, form.splits))
+            record.digest = counter.digest = zlib.crc32(encoded.signature, counter.digest)
+        if encoded.splits or record.labels:
+            self._store_extras(record, layout.pack_extras(record.labels, encoded.splits))
         record.slot = self._free_slot()
         self._owners[record.slot] = record.index
-        self.update(record)
 
     def update(self, record: Record) -> None:
         if self._owners[record.slot] == record.index:
@@ -108,17 +111,17 @@ class RingWriter:
         self.revision = revision = self.revision + 1
         self._map[_PROGRESS] = PROGRESS.pack(revision, self.issued, self._notes.size, len(self._counters), self._flags)
 
-    def _open_channel(self, form: Form) -> _Counter | None:
+    def _open_channel(self, encoded: EncodedCall) -> _Counter | None:
         place = len(self._counters)
-        if place >= (TAGGED_CHANNELS if form.is_tagged else layout.CHANNELS):
+        if place >= (TAGGED_CHANNELS if encoded.is_tagged else layout.CHANNELS):
             self._flags |= layout.OVERFLOWED
             return None
-        self._write_head(form.channel, place, 0, 0)
-        return self._counters.setdefault(form.channel, _Counter(place))
+        self._write_head(encoded.channel, place, 0, 0)
+        return self._counters.setdefault(encoded.channel, _Counter(place))
 
     def _write_head(self, channel: bytes, place: int, seq: int, digest: int) -> None:
-        at = layout.HEADS_AT + place * FORMED_HEAD.size
-        self._map[at : at + FORMED_HEAD.size] = FORMED_HEAD.pack(channel, seq, digest)
+        at = layout.HEADS_AT + place * PACKED_HEAD.size
+        self._map[at : at + PACKED_HEAD.size] = PACKED_HEAD.pack(channel, seq, digest)
 
     def _store_extras(self, record: Record, packed: bytes) -> None:
         if len(packed) <= layout.SPLITS_SIZE:

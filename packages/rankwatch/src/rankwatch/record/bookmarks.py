@@ -13,7 +13,7 @@ _ZEROS = (0,) * layout.PLACE_SIZE
 
 
 class Bookmarks:
-    """It writes beside either ledger, to bytes of the ring that neither touches."""
+    """It writes beside either task writer, to bytes of the ring that neither touches."""
 
     def __init__(self, ring: mmap.mmap, notes: NotesWriter, clock: Callable[[], float]) -> None:
         self._ring = ring

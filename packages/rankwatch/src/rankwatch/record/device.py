@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rankwatch.backend import Work
+from rankwatch.record.cuda import RELAXED_CAPTURE
+from rankwatch.record.cuda import stream_id as stream_id
 from rankwatch.record.lifetime import ProcessBound
 from rankwatch.task import State
 
 FOREIGN_STREAM = 1
 """Stands for the streams of a device whose completions cannot be seen."""
-
-_RELAXED_CAPTURE = 2
 
 
 class Mark(ProcessBound, ABC):
@@ -78,8 +78,8 @@ class Captured(ProcessBound, Work):
 
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """For a query that must not break another thread's capture of a graph."""
-    exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED_CAPTURE)
+    """For a query that must not break another thread's capture of a graph. It needs only the driver."""
+    exchange, mode = _capture_mode_exchange(), ctypes.c_int(RELAXED_CAPTURE)
     exchange(ctypes.byref(mode))
     try:
         yield

@@ -16,7 +16,6 @@ from types import FrameType
 from typing import Any
 
 from rankwatch.journal.notes import Exit
-from rankwatch.record.lifetime import never_free
 from rankwatch.record.patches import Patches
 from rankwatch.record.recorder import Recorder
 from rankwatch.record.sites import describe, stack_of
@@ -102,9 +101,7 @@ class Exits:
 
     def _at_exit(self) -> None:
         with contextlib.suppress(Exception):
-            self._recorder.exited = True
-            self._recorder.monitor.stop()
-            never_free(self._recorder)
+            self._recorder.stop()
             if self._recorder.files:
                 intent = self._current_intent()
                 error = getattr(sys, "last_value", None)

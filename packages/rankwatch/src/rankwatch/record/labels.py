@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import json
 import numbers
 from collections.abc import Mapping
@@ -20,6 +21,8 @@ class Labels(NamedTuple):
 
 current = Labels({}, b"")
 """For the whole process: backward and its collectives may run on another thread than the loop that labels them."""
+changes = array.array("Q", [0])
+"""Counts the changes of `current`, for the compiled writer, which reads this without the GIL."""
 
 
 class Labelled:
@@ -49,6 +52,7 @@ def label(**labels: Label | None) -> Labelled:
     if len(packed) > _MOST_BYTES:
         raise InvalidArgument(f"the labels {', '.join(values)} take {len(packed)} bytes; the limit is {_MOST_BYTES}")
     current = Labels(values, packed)
+    changes[0] += 1
     return Labelled({name: before.get(name) for name in labels})
 
 

@@ -23,6 +23,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._originals: list[tuple[object, str, object]] = []
+        self._replacements: dict[tuple[object, str], object] = {}
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> Any:
         """Replace an attribute that `owner` itself defines with `make(original)`, and return the replacement."""
@@ -53,12 +54,19 @@ class Patches:
 
     def replace(self, owner: Any, name: str, value: object) -> None:
         self._originals.append((owner, name, vars(owner)[name]))
+        self._replacements[owner, name] = value
         setattr(owner, name, value)
+
+    @property
+    def are_outermost(self) -> bool:
+        """Whether nothing has replaced a replacement since, so that `undo` would undo no one else's work."""
+        return all(vars(owner).get(name) is value for (owner, name), value in self._replacements.items())
 
     def adopt(self, wrapper: object) -> None:
         """For a subclass to prepare each wrapper before it is put in place."""
 
     def undo(self) -> None:
+        self._replacements.clear()
         while self._originals:
             setattr(*self._originals.pop())
 

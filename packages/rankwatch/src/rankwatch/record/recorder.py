@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import os
 import sys
 import threading
 import time
@@ -12,20 +13,23 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 from rankwatch.errors import CommError
-from rankwatch.journal import layout, spool, writer
-from rankwatch.journal.layout import Form, Record
-from rankwatch.journal.notes import Join, Plan
+from rankwatch.frameworks import device_error
+from rankwatch.journal import layout, spool
+from rankwatch.journal import writer as rings
+from rankwatch.journal.layout import EncodedCall, Record
+from rankwatch.journal.notes import Join, NotesWriter, Plan
 from rankwatch.plugins import Plugins, raised_by_signal_handler
-from rankwatch.record import compiled, threads
+from rankwatch.record import compiled, cuda, threads
 from rankwatch.record.bookmarks import Bookmarks
-from rankwatch.record.ledger import Ledger
+from rankwatch.record.lifetime import never_free
 from rankwatch.record.monitor import Monitor
 from rankwatch.record.process import ProcessFiles, digest
-from rankwatch.record.sites import Sites, stack_of
+from rankwatch.record.sites import Sites, message_of, stack_of
+from rankwatch.record.writer import SiteOf, TaskWriter
 from rankwatch.task import Call, CommTask, GroupInfo, State
 
 P = ParamSpec("P")
@@ -37,7 +41,7 @@ Probe = Callable[[], State | None]
 After = Callable[[Any, BaseException | None], None]
 """Takes a call's result, or else the exception that it raised."""
 
-_MOST_FORMS = 1024
+_MOST_ENCODED = 1024
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Recorder:
         self.before_join: list[Callable[[], None]] = []
         """What an adapter puts off until the process is a rank."""
         self.on_change: list[Callable[[], None]] = []
-        """For an adapter that keeps forms: the world, a group or the ledger is no longer what it was."""
+        """For an adapter that keeps encoded calls: the world, a group or the writer is no longer what it was."""
         self.claims: dict[int, list[Record]] = {}
         self.natives: weakref.WeakKeyDictionary[Any, GroupHandle] = weakref.WeakKeyDictionary()
         """The framework's groups that the collectives API has made and declared."""
@@ -81,11 +85,15 @@ class Recorder:
     def _reset(self) -> None:
         self.files: ProcessFiles | None = None
         self.monitor = Monitor(self.shield(self.tick))
+        self._modules = compiled.Modules(self._folder)
+        self._built: ModuleType | None = None
+        self._follows_device = self._has_warned_of_cuda = False
+        self._untold: dict[Record, bool] = {}
         self._lock = threading.RLock()  # reentrant: a signal handler may make a call in the middle of another
-        self.ledger: Ledger | None = None
+        self.writer: TaskWriter | None = None
         self._ring: mmap.mmap | None = None
         self._bookmarks: Bookmarks | None = None
-        self._forms: dict[object, Form] = {}
+        self._encoded: dict[object, EncodedCall] = {}
         self._world: int | None = None
         self._groups: dict[int, GroupHandle] = {}
         self.place: tuple[int, int] | None = None
@@ -100,9 +108,17 @@ class Recorder:
         self._changed()
 
     def _changed(self) -> None:
-        self._forms = {}
+        self._encoded = {}
         for forget in self.on_change:
             forget()
+
+    def stop(self) -> None:
+        """End all polling, as the process is about to. What is still held is never freed."""
+        self.exited = True
+        self.monitor.stop()
+        if self.writer:
+            self.writer.stop()
+        never_free(self)
 
     # Safety
 
@@ -149,9 +165,10 @@ class Recorder:
         self.enabled = False
         self._probes.clear()
         self._changed()
-        if self.ledger:
+        if self.writer:
             with self._lock:
-                self.ledger.give_up()
+                self.writer.give_up()
+            self.writer.stop()
         if isinstance(error, OSError):
             self.warn(f"cannot write a journal in {self._folder} ({error.strerror or error}); the job runs unwatched")
         elif error is not None:
@@ -161,18 +178,21 @@ class Recorder:
         spool.warn_once(self._folder, message)
 
     def is_comm_error(self, error: BaseException) -> bool:
+        """Whether it reports a lost peer or a timeout. NCCL reports a fault of the rank's own GPU in the same way."""
+        if device_error(message_of(error)):
+            return False
         return isinstance(error, CommError) or any(self._plugins.call("rankwatch_is_comm_error", error=error))
 
     # The process
 
     @property
     def issued(self) -> int:
-        return self.ledger.issued if self.ledger else 0
+        return self.writer.issued if self.writer else 0
 
     @property
     def last_call(self) -> int:
         """The index of the last call that was no teardown."""
-        return self.ledger.last_call if self.ledger else 0
+        return self.writer.last_call if self.writer else 0
 
     @property
     def joined(self) -> bool:
@@ -202,26 +222,46 @@ class Recorder:
         for prepare in self.before_join:
             prepare()
         with self._lock:
-            self.ledger = self.ledger or self._open_ledger(files)
+            self.writer = self.writer or self._open_writer(files)
             self.monitor.start()
             self._generations.clear()
             join = Join(digest(rendezvous), rank, size, self._clock(), self.monitor.native_id)
             self._world, self.place = files.notes.join(join), (rank, size)
         self._changed()
 
-    def _open_ledger(self, files: ProcessFiles) -> Ledger:
-        self._ring = writer.create(files.stem + spool.RING)
+    def _open_writer(self, files: ProcessFiles) -> TaskWriter:
+        self._ring = rings.create(files.stem + spool.RING)
         self._bookmarks = Bookmarks(self._ring, files.notes, self._clock)
-        main_thread = threading.main_thread().ident or 0
-        parts = (self._ring, files.notes, self._clock, self.shield(self._sites.here), main_thread)
-        if module := self.load(compiled.LEDGER):
-            return compiled.ledger(module, *parts)
-        return Ledger(*parts, self._lock)
+        module = self._modules.load(compiled.CORE, functools.partial(setattr, self, "_built"))
+        parts = self._writer_parts()
+        return compiled.task_writer(module, *parts) if module else TaskWriter(*parts, self._lock)
 
-    def load(self, recipe: compiled.Recipe) -> Any:
-        """A compiled module, or else None, and then the watcher builds it for later jobs."""
-        loaded = [compiled.load_or_request(one, self._folder) for one in (compiled.LEDGER, recipe)]
-        return loaded[0] and loaded[1]
+    def _writer_parts(self) -> tuple[mmap.mmap, NotesWriter, Callable[[], float], SiteOf, int]:
+        assert self._ring
+        main_thread = threading.main_thread().ident or 0
+        return self._ring, self.announce().notes, self._clock, self.shield(self._sites.here), main_thread
+
+    def _switch_writer(self, module: ModuleType) -> None:
+        """Go on with the compiled writer, which has been built since the job began, if no task is open."""
+        current = self.writer
+        if isinstance(current, TaskWriter) and (
+            successor := current.hand_over(lambda resume: compiled.task_writer(module, *self._writer_parts(), resume))
+        ):
+            self.writer, self._built, self._follows_device = successor, None, False
+            self._changed()
+
+    def is_ready_for_compiled_calls(self) -> bool:
+        """Whether an adapter can switch to its compiled module: the writer is compiled, and no thread is in a call."""
+        if self._built:
+            self._switch_writer(self._built)
+        return self.writer is not None and not isinstance(self.writer, TaskWriter) and not self.writer.waits()
+
+    def load(self, recipe: compiled.Recipe, later: Callable[[ModuleType], None] | None = None) -> Any:
+        """A compiled module, or else None. Then the watcher builds it, and `later` gets it on the monitor's thread."""
+        core, module = self._modules.load(compiled.CORE), self._modules.load(recipe, later)
+        if module and not core and later:
+            later(module)
+        return core and module
 
     def enter(self, rendezvous: object, rank: int, size: int) -> GroupHandle:
         """The default group of a world that this process joins, unless the API or an adapter has done so."""
@@ -281,11 +321,11 @@ class Recorder:
 
     def close(self, *groups: GroupHandle) -> None:
         """Promise that this rank makes no further call on these groups."""
-        assert self.ledger
+        assert self.writer
         with self._lock:
             closing = [group for group in groups if self._groups.pop(group.number, None)]
-            self.announce().notes.close([group.number for group in closing], self._clock(), self.ledger.issued)
-            self.ledger.publish()
+            self.announce().notes.close([group.number for group in closing], self._clock(), self.writer.issued)
+            self.writer.publish()
         self._changed()
         for group in closing:
             if group.rank in group.info.members:
@@ -294,10 +334,10 @@ class Recorder:
     def stop_counting(self, group: GroupHandle) -> None:
         """Admit that a group carries calls which cannot be seen."""
         with self._lock:
-            if self.ledger and group.number not in self._uncounted:
+            if self.writer and group.number not in self._uncounted:
                 self._uncounted.add(group.number)
                 self.announce().notes.uncounted(group.number)
-                self.ledger.publish()
+                self.writer.publish()
 
     # Plans
 
@@ -348,81 +388,97 @@ class Recorder:
         batched: bool = False,
         timed: bool = False,
         on_behalf_of: FrameType | None = None,
+        shared: bool = False,
+        first: Record | None = None,
     ) -> Record:
-        """Record a call before it is made. The thread counts as blocked in it until the next word on it."""
-        assert self.ledger
+        """Record a call before it is made. The thread counts as blocked in it until the next word on it.
+
+        On a device, `stream` is the one that it is issued from, and `first` the task with which it is launched. Single
+        messages run on a communicator of their two ranks, or, if `shared`, on the group's.
+        """
+        if self._built:
+            self._switch_writer(self._built)
+        if stream and cuda.device_of(stream) >= 0:
+            self.follow_device()
+        assert self.writer
         flags = (layout.BATCHED if batched else 0) | (layout.TIMED if timed else 0)
-        record = self.ledger.begin(self.form(group, backend, call, numbered), flags, stream, on_behalf_of)
-        if self.is_claimed:
+        encoded = self.encode(group, backend, call, numbered, shared or batched)
+        record = self.writer.begin(encoded, flags, stream, on_behalf_of, first)
+        if self.is_claimed and call.op != "connect":
             self.claims[threading.get_ident()].append(record)
         if self.is_observed:
+            self._untold[record] = True
             self._plugins.call("rankwatch_task_issued", task=self._task(record))
         return record
 
-    def form(self, group: GroupHandle | None, backend: str, call: Call, numbered: bool) -> Form:
-        """What the ledger needs of a call. A loop makes the same few again and again."""
+    def encode(self, group: GroupHandle | None, backend: str, call: Call, numbered: bool, shared: bool) -> EncodedCall:
+        """What the writer needs of a call. A loop makes the same few again and again."""
         assert self._world is not None and self.place
-        number, forms = group.number if group else 0, self._forms
-        key = (
-            number, backend, numbered, call.op, call.dtype, call.count, call.reduce_op, call.root, call.peer, call.tag
-        )  # fmt: skip
-        form = None if call.send_splits else forms.get(key)
-        if form is None:
-            form = layout.form(
-                self._world,
-                self.place[0],
-                number,
-                backend,
-                Call(*key[3:], call.send_splits, call.recv_splits),
-                numbered,
-            )
-            if len(forms) >= _MOST_FORMS:
-                forms.clear()
+        number, known = group.number if group else 0, self._encoded
+        arguments = (call.op, call.dtype, call.count, call.reduce_op, call.root, call.peer, call.tag)
+        key = (number, backend, numbered, shared, *arguments)
+        encoded = None if call.send_splits else known.get(key)
+        if encoded is None:
+            copy = Call(*arguments, call.send_splits, call.recv_splits)
+            encoded = layout.encode(self._world, self.place[0], number, backend, copy, numbered, shared)
+            if len(known) >= _MOST_ENCODED:
+                known.clear()
             if not call.send_splits:  # which are as long as the group, and seldom the same twice
-                forms[key] = form
-        return form
+                known[key] = encoded
+        return encoded
+
+    def follow_device(self) -> None:
+        """Have the writer follow calls on CUDA's streams by events, from now on."""
+        if not self._follows_device and self.writer:
+            if runtime := cuda.runtime():
+                self.writer.use_runtime(runtime)
+                self.writer.note_terminate(os.fsencode(self.announce().stem + spool.DUMP))
+            self._follows_device = True
 
     def started(self, record: Record, probe: Probe | None, *, waits_seen: bool, fence: int = 0) -> None:
         """The call has returned, and its task runs on.
 
-        Without a probe its completion is unobserved. Unless `waits_seen`, the rank is taken to wait for it from
-        now on. `fence` is the stream whose later work runs after it.
+        Without a probe or events its completion is unobserved. Unless `waits_seen`, the rank is taken to wait for it
+        from now on. `fence` is the stream whose later work runs after it.
         """
-        # A forked child has no ledger, and may still wait on its parent's task.
-        if self.ledger and self.ledger.start(record, probe is not None, waits_seen, fence):
+        # A forked child has no writer, and may still wait on its parent's task.
+        if self.writer and self.writer.start(record, probe is not None, waits_seen, fence):
             if probe:
                 self._probes[record] = probe
-            elif self.is_observed:
+            elif self.is_observed and not record.is_open:
                 self._tell_finished(record)
 
     def expect_unseen_wait(self, record: Record) -> None:
         """The caller has taken a handle on the task, such as a future, whose waits cannot be seen."""
-        if self.ledger:
-            self.ledger.expect_unseen_wait(record)
+        if self.writer:
+            self.writer.expect_unseen_wait(record)
 
     def waiting(self, record: Record, *, timed: bool = False) -> None:
         """This thread is about to wait for the task."""
-        if self.ledger:
-            self.ledger.waiting(record, layout.TIMED if timed else 0)
+        if self.writer:
+            self.writer.waiting(record, layout.TIMED if timed else 0)
 
     def waited(self, record: Record, *, fence: int = 0) -> None:
-        """The wait is over, and does not show that the task is."""
-        if self.ledger:
-            self.ledger.waited(record, fence)
+        """The wait is over, and does not show that the task is. `fence` is a stream that it has ordered after it."""
+        if self.writer:
+            self.writer.waited(record, fence)
 
     def finish(self, record: Record, state: State = State.FINISHED) -> None:
         self._probes.pop(record, None)
-        if self.ledger and self.ledger.finish(record, state) and self.is_observed:
+        if self.writer and self.writer.finish(record, state) and self.is_observed:
             self._tell_finished(record)
 
     def fail(self, record: Record, error: BaseException) -> None:
         """The call or a wait for it raised. A call that raises over its own arguments has sent nothing."""
-        assert self.ledger
+        assert self.writer
         if self.is_comm_error(error):
+            was_launched = record.stream and record.state is State.STARTED
             self.finish(record, State.FAILED)
+            if was_launched:  # the failure aborts its communicator
+                self.writer.end_group(record.group, State.FAILED)
         elif record.state is State.ISSUED and isinstance(error, Exception) and not raised_by_signal_handler(error):
             with self._lock:
-                if not self.ledger.retract(record):
+                if not self.writer.retract(record):
                     self.announce().notes.uncounted(record.group)
             self.finish(record, State.ABORTED)
         else:
@@ -437,31 +493,43 @@ class Recorder:
 
     def tick(self) -> None:
         """Poll the open tasks; and, if nothing has moved since the last tick, count the threads that could."""
-        ledger = self.ledger
-        assert ledger and self._ring and self.files
+        writer = self.writer
+        assert writer and self._ring and self.files
         for chore in self.each_tick:
             chore()
+        self._poll_device(writer)
         for record, probe in self._probes.copy().items():
             if not record.is_open:  # another thread ended it just as it started
                 self._probes.pop(record, None)
             elif state := probe():
                 self.finish(record, state)
-        if still := ledger.revision == self._ticked_at_revision and ledger.waits():
-            self._note_wait_sites(ledger)
+        for record in [record for record in self._untold.copy() if not record.is_open]:
+            self._tell_finished(record)
+        self._modules.poll()
+        if still := writer.revision == self._ticked_at_revision and writer.waits():
+            self._note_wait_sites(writer)
         with self._lock:  # the revision first: a count that is newer than its revision is never believed
-            revision, waiting = ledger.revision, {thread for _, thread in ledger.waits()}
-        writer.pulse(self._ring, self._clock(), revision, threads.free_threads(waiting) if still else -1)
+            revision, waiting = writer.revision, {thread for _, thread in writer.waits()}
+        rings.pulse(self._ring, self._clock(), revision, threads.free_threads(waiting) if still else -1)
         self._ticked_at_revision = revision
         self.files.answer()
         if spool.watcher_was_killed(self._folder):
             self.warn(f"the watcher is gone; the job runs on. If it hangs: rankwatch analyze {self._folder}")
 
-    def _note_wait_sites(self, ledger: Ledger) -> None:
+    def _poll_device(self, writer: TaskWriter) -> None:
+        """An error of a device that has faulted is the job's, and is about to reach it."""
+        if (error := writer.poll()) and error[1] not in cuda.STICKY and not self._has_warned_of_cuda:
+            self._has_warned_of_cuda = True
+            self.warn(
+                "cuda{} failed with error {}; calls on the GPU are still compared, but not followed".format(*error)
+            )
+
+    def _note_wait_sites(self, writer: TaskWriter) -> None:
         """Here, so that the waits that end soon cost no walk of the stack."""
-        for record, thread in ledger.waits():
+        for record, thread in writer.waits():
             is_new = record.state is not State.ISSUED and not record.wait_site
             if is_new and (site := self._sites.of(threads.current_frames().get(thread))):
-                ledger.note_wait_site(record, site)
+                writer.note_wait_site(record, site)
 
     def _task(self, record: Record) -> CommTask:
         fields = layout.SLOT.unpack(record.pack())
@@ -469,4 +537,5 @@ class Recorder:
         return self.announce().notes.tables.task(fields, memoryview(self._ring)[layout.SPLITS_AT :])
 
     def _tell_finished(self, record: Record) -> None:
-        self._plugins.call("rankwatch_task_finished", task=self._task(record))
+        if self._untold.pop(record, False):
+            self._plugins.call("rankwatch_task_finished", task=self._task(record))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 
-from rankwatch.frameworks import REWRAPS
+from rankwatch.frameworks import REWRAPS, device_error
 from rankwatch.journal.notes import NotesWriter
 from rankwatch.stack import Frame, Raised, Stack, is_ours, without_ours
 
@@ -45,11 +45,17 @@ def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool
         if not (frames and inner and inner[0][0] is frames[-1][0] and REWRAPS.search(inner[0][0].f_code.co_filename)):
             break
         error, frames = cause, frames[:-1] + inner
+    # After a fault of its own device a rank's calls fail too, and after a failed call its device may.
+    first = next((link for link in reversed(chain) if is_comm_error(link) or device_error(message_of(link))), None)
+    from_comm = first is not None and is_comm_error(first)
+    return Raised(type(error).__name__, message_of(error), _stack(frames)[-_MOST_FRAMES:], from_comm)
+
+
+def message_of(error: BaseException) -> str:
     try:
-        message = str(error)[:_MOST_MESSAGE]
+        return str(error)[:_MOST_MESSAGE]
     except Exception:
-        message = ""
-    return Raised(type(error).__name__, message, _stack(frames)[-_MOST_FRAMES:], any(map(is_comm_error, chain)))
+        return ""
 
 
 class Sites:

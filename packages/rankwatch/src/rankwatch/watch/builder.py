@@ -1,4 +1,4 @@
-"""Building the compiled recorder beside a job that lacked it, for the next one."""
+"""Building the compiled recorder beside a job that lacks it. Its ranks switch to it once it is built."""
 
 from __future__ import annotations
 
@@ -17,8 +17,7 @@ import psutil
 from rankwatch.journal import spool
 from rankwatch.record.compiled import cache
 
-_DELAY = 60.0
-"""A job is busiest as it starts, and a shorter one would not see the build end."""
+_PERIOD = 2.0
 _MEMORY = 4 << 30
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -26,14 +25,14 @@ _CGROUPS = Path("/sys/fs/cgroup")
 class Builder:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._due = time.monotonic() + _DELAY
+        self._due = time.monotonic() + _PERIOD
         self._asked: set[Path] = set()
         self._running: list[psutil.Popen] = []
 
     def tick(self) -> None:
         if self._folder is None or time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _DELAY
+        self._due = time.monotonic() + _PERIOD
         self._running = [process for process in self._running if process.poll() is None]
         with contextlib.suppress(OSError, ValueError, psutil.Error):
             new = set(self._folder.glob(f"*{spool.BUILD}")) - self._asked

@@ -130,6 +130,7 @@ def _state(member: Member, reader: JournalReader) -> RankState:
         ending=member.ending,
         stacks=member.stacks,
         bookmark=reader.bookmark(member.world),
+        device_error=ring.device_error,
     )
 
 

@@ -105,7 +105,7 @@ class Watched:
                 return Ending(word.at, word.code, stack=word.stack)  # it had finished, and was slow to go
             crash = self._crash or dumps.Crash("", (), native_thread=False)
             name = _signal_name(-code) if code else crash.signal
-            return Ending(at, signal=name, stack=crash.stack, native_thread=crash.native_thread)
+            return Ending(at, signal=name, raised=crash.raised, stack=crash.stack, native_thread=crash.native_thread)
         if word:
             same = code is None or code == word.code
             return Ending(word.at, word.code if code is None else code, stack=word.stack if same else ())

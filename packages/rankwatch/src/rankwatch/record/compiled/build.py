@@ -1,6 +1,6 @@
 """Running the compiler. No rank imports this.
 
-The watcher runs `python -m rankwatch.record.compiled.build MODULE...` with the job's Python.
+The watcher runs `python -m rankwatch.record.compiled.build MODULE...` with the job's Python, in the spool.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from rankwatch.journal import spool
 from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record.compiled import cache
 from rankwatch.record.compiled.cache import NotBuilt, Recipe, Unavailable
-from rankwatch.record.compiled.core import LEDGER
+from rankwatch.record.compiled.core import CORE
 
 _FLAGS = ("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-s")
 _LONGEST_STEP = 3600
@@ -30,7 +31,7 @@ _RETRY_AFTER = 24 * 3600
 
 
 def recipes(plugins: Plugins) -> list[Recipe]:
-    return [LEDGER, *plugins.call("rankwatch_recipe", expect=Recipe)]
+    return [CORE, *plugins.call("rankwatch_recipe", expect=Recipe)]
 
 
 def obstacle(recipe: Recipe) -> str:
@@ -51,16 +52,18 @@ def obstacle(recipe: Recipe) -> str:
     return ""
 
 
-def build(recipe: Recipe, *, patiently: bool = True) -> bool:
-    """Return whether this process built it. Unless `patiently`, leave it to any other that is at it."""
+def build(recipe: Recipe, *, retry: bool = True) -> bool:
+    """Return whether this process built it. Without `retry`, a build that has just failed is not repeated."""
     try:
         if _is_built(recipe):
             return False
         compiler = _compiler()
         recipe.path.parent.mkdir(parents=True, exist_ok=True)
-        with _turn(recipe, patiently):
+        with _turn(recipe):
             if _is_built(recipe):
                 return False
+            if not retry and _has_just_failed(recipe):
+                raise Unavailable(f"building it failed; see {_log(recipe)}")
             _publish(recipe.path, cache.sealed(_compile(recipe, compiler)))
             _log(recipe).unlink(missing_ok=True)
     except OSError as error:
@@ -89,15 +92,11 @@ def _compiler() -> list[str]:
 
 
 @contextlib.contextmanager
-def _turn(recipe: Recipe, patiently: bool) -> Iterator[None]:
+def _turn(recipe: Recipe) -> Iterator[None]:
     """It only saves work. Where a file system has no locks, each builder publishes a whole file of its own."""
     with open(recipe.path.with_suffix(".lock"), "ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if patiently else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise Unavailable("another process is building it") from None
-        except OSError:
-            pass
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
@@ -144,9 +143,10 @@ def _main(arguments: list[str]) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     for name, recipe in known.items():
-        if name in arguments and not _has_just_failed(recipe):
+        if name in arguments:
             with contextlib.suppress(Unavailable):
-                build(recipe, patiently=False)
+                build(recipe, retry=False)
+                Path(recipe.path.stem + spool.BUILT).touch()
 
 
 if __name__ == "__main__":

@@ -103,18 +103,36 @@ def choice() -> str:
     return os.environ.get(CHOICE) or "auto"
 
 
-def load_or_request(recipe: Recipe, folder: str) -> ModuleType | None:
-    if choice() == "python":
-        return None
-    if choice() not in ("auto", "compiled"):
-        spool.warn_once(folder, f"{CHOICE} is {choice()!r}, and not auto, compiled or python; it counts as auto")
-    try:
-        return load(recipe)
-    except Unavailable as reason:
-        if choice() == "compiled":
-            spool.warn_once(folder, f"the Python recorder serves in place of {recipe.module}: {reason}")
-        if isinstance(reason, NotBuilt):
-            word = os.fsencode(f"{recipe.module}\n{sys.executable}")
-            with contextlib.suppress(OSError):
-                Path(folder, f"{zlib.crc32(word):08x}{spool.BUILD}").write_bytes(word)
-        return None
+class Modules:
+    """Loads a rank's compiled modules. It asks the watcher for those that are missing, and loads them once built."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._awaited: dict[Path, tuple[Recipe, Callable[[ModuleType], None]]] = {}
+
+    def load(self, recipe: Recipe, later: Callable[[ModuleType], None] | None = None) -> ModuleType | None:
+        """The module, or else None, and then `poll` gives it to `later` if it gets built."""
+        folder = self._folder
+        if choice() == "python":
+            return None
+        if choice() not in ("auto", "compiled"):
+            spool.warn_once(folder, f"{CHOICE} is {choice()!r}, and not auto, compiled or python; it counts as auto")
+        try:
+            return load(recipe)
+        except Unavailable as reason:
+            if choice() == "compiled":
+                spool.warn_once(folder, f"the Python recorder serves in place of {recipe.module}: {reason}")
+            if isinstance(reason, NotBuilt):
+                word = os.fsencode(f"{recipe.module}\n{sys.executable}")
+                with contextlib.suppress(OSError):
+                    Path(folder, f"{zlib.crc32(word):08x}{spool.BUILD}").write_bytes(word)
+                if later:
+                    self._awaited[Path(folder, recipe.path.stem + spool.BUILT)] = (recipe, later)
+            return None
+
+    def poll(self) -> None:
+        """It looks in the local spool: thousands of ranks must not poll a cache that they share."""
+        for marker in [marker for marker in self._awaited.copy() if marker.exists()]:
+            recipe, later = self._awaited.pop(marker)
+            with contextlib.suppress(Unavailable):
+                later(load(recipe))

@@ -3,33 +3,54 @@
 from __future__ import annotations
 
 import mmap
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from rankwatch import task
 from rankwatch.journal import layout, writer
 from rankwatch.journal.notes import NotesWriter
-from rankwatch.record import labels
+from rankwatch.record import cuda, labels
 from rankwatch.record.compiled.cache import Recipe
-from rankwatch.record.ledger import Ledger, SiteOf
+from rankwatch.record.writer import SiteOf, TaskWriter
 
-_AS_THEY_ARE = (
-    "SLOTS CHANNELS SPLITS_SIZE PROGRESS_AT HEADS_AT SLOTS_AT SPLITS_AT BLOCKED BATCHED MAIN_THREAD GAVE_UP OVERFLOWED"
-)
-_LAYOUT = {
-    **{name: getattr(layout, name) for name in _AS_THEY_ARE.split()},
-    **{f"{name}_SIZE": getattr(layout, name).size for name in ("PROGRESS", "HEAD", "SLOT", "CHANNEL", "ARGUMENTS")},
-    "TAGGED_CHANNELS": writer.TAGGED_CHANNELS,
+_SHARED = {
+    layout: "SLOTS CHANNELS SPLITS_SIZE MOST_AFTER FARTHEST PROGRESS_AT DEVICE_AT HEADS_AT SLOTS_AT SPLITS_AT"
+    " BLOCKED TIMED BATCHED MAIN_THREAD HOLDS_STREAM QUEUED MEASURED GAVE_UP OVERFLOWED",
+    writer: "TAGGED_CHANNELS",
+    cuda: "NOT_READY DISABLE_TIMING RELAXED_CAPTURE DEVICE_SHIFT",
+    task: "SAMPLED_FIRST SAMPLED_RUN SAMPLE_PERIOD",
 }
+_BLOCKS = ("PROGRESS", "DEVICE", "HEAD", "SLOT", "CHANNEL", "ARGUMENTS")
+_CONSTANTS = {
+    **{name: getattr(module, name) for module, names in _SHARED.items() for name in names.split()},
+    **{f"{name}_SIZE": getattr(layout, name).size for name in _BLOCKS},
+}
+_NUMBERS = "".join(f"constexpr long {name} = {value};" for name, value in _CONSTANTS.items())
 
-LEDGER = Recipe(
-    "rankwatch_ledger",
-    tuple(Path(__file__).with_name(name) for name in ("ledger.cpp", "ring.h", "sites.h")),
-    ("-std=c++17", *(f"-D{name}={value}" for name, value in _LAYOUT.items())),
+FOLDER = Path(__file__).parent
+HEADERS = tuple(
+    FOLDER / f"{name}.h" for name in ("writer", "events", "task", "order", "ring", "sites", "cuda", "constants")
 )
+"""An adapter's module that includes writer.h is built from these too, with `FLAGS`."""
+FLAGS = ("-pthread", f"-DRANKWATCH_CONSTANTS={_NUMBERS}constexpr int STICKY[] = {{{str(sorted(cuda.STICKY))[1:-1]}}};")
+
+CORE = Recipe("rankwatch_ledger", (FOLDER / "module.cpp", FOLDER / "terminate.h", *HEADERS), ("-std=c++17", *FLAGS))
 
 
-def ledger(
-    module: Any, ring: mmap.mmap, notes: NotesWriter, clock: Callable[[], float], site_of: SiteOf, main_thread: int
-) -> Ledger:
-    return cast(Ledger, module.Ledger(ring, notes, clock, site_of, main_thread, labels, layout.STATES))
+def task_writer(
+    module: Any,
+    ring: mmap.mmap,
+    notes: NotesWriter,
+    clock: Callable[[], float],
+    site_of: SiteOf,
+    main_thread: int,
+    resume: tuple[int, int, int] = (0, 0, 0),
+) -> TaskWriter:
+    """The compiled twin of a TaskWriter. `resume` is what `hand_over` gives."""
+    native_clock = None if clock is time.monotonic else clock
+    made = module.TaskWriter(
+        ring, notes, native_clock, site_of, main_thread, labels, labels.changes, layout.STATES, resume
+    )
+    return cast(TaskWriter, made)

@@ -1,4 +1,4 @@
-// The twin of journal/writer.py. The offsets and sizes in capitals come from journal/layout.py, as compiler flags.
+// The twin of journal/writer.py.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +11,8 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "constants.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a journal is little-endian");
 
@@ -51,6 +53,11 @@ struct Progress {
     uint32_t channels, flags, crc;
 };
 
+struct DevicePulse {
+    double polled_at;
+    uint32_t error, crc;
+};
+
 struct Head {
     char channel[CHANNEL_SIZE];
     uint64_t seq;
@@ -68,10 +75,13 @@ struct Slot {
     uint8_t flags;
     uint32_t thread;
     double awaited_at, changed_at;
-    uint64_t stream, fence_stream, fence_index;
+    uint64_t stream;
+    float delay;
+    uint16_t launch, after[MOST_AFTER];
     uint32_t wait_site, crc;
 };
 #pragma pack(pop)
+static_assert(sizeof(DevicePulse) == DEVICE_SIZE);
 static_assert(sizeof(Progress) == PROGRESS_SIZE && sizeof(Head) == HEAD_SIZE && sizeof(Slot) == SLOT_SIZE);
 
 struct Counter {
@@ -81,7 +91,8 @@ struct Counter {
     uint32_t digest;
 };
 
-struct Task {
+// A task's slot, and where it lies.
+struct Entry {
     Slot slot;
     uint32_t settled_crc;  // of the part of the slot that does not change
     uint32_t previous_digest;
@@ -99,7 +110,18 @@ public:
 
     explicit Ring(void* map) : map_(static_cast<char*>(map)) {}
 
-    void add(Task& task, std::string_view channel, bool is_tagged, std::string_view signature, std::string_view extras) {
+    // Goes on from another writer, which has left no task open.
+    void resume(size_t next_slot, size_t next_split) {
+        next_slot_ = next_slot % SLOTS, next_split_ = next_split;
+        std::memcpy(&progress, map_ + PROGRESS_AT, sizeof progress);
+        for (size_t place = 0; place < progress.channels; place++) {
+            Head head;
+            std::memcpy(&head, map_ + HEADS_AT + place * sizeof head, sizeof head);
+            counters_[std::string(head.channel, CHANNEL_SIZE)] = {head, place, head.seq, head.digest};
+        }
+    }
+
+    void add(Entry& task, std::string_view channel, bool is_tagged, std::string_view signature, std::string_view extras) {
         Slot& slot = task.slot;
         slot.index = ++progress.issued;
         if (Counter* counter = task.counter = channel.empty() ? nullptr : counter_of(channel, is_tagged)) {
@@ -119,7 +141,7 @@ public:
         task.settle();
     }
 
-    void write(Task& task) {
+    void write(Entry& task) {
         if (Owner& owner = owners_[task.place]; owner.index == task.slot.index) {
             owner.is_open = task.is_open();
             task.seal();
@@ -127,11 +149,11 @@ public:
         }
     }
 
-    void accept(const Task& task) {
+    void accept(const Entry& task) {
         if (task.slot.seq && task.slot.seq > task.counter->head.seq) write_head(*task.counter, task.slot.seq, task.slot.digest);
     }
 
-    bool retract(Task& task) {
+    bool retract(Entry& task) {
         uint64_t seq = task.slot.seq;
         task.slot.seq = 0;
         task.settle();
@@ -140,9 +162,14 @@ public:
         return true;
     }
 
-    void publish(uint64_t notes) {
+    void pulse(double polled_at, uint32_t error) {
+        DevicePulse pulse{polled_at, error, 0};
+        pulse.crc = crc32(&pulse, offsetof(DevicePulse, crc));
+        std::memcpy(map_ + DEVICE_AT, &pulse, sizeof pulse);
+    }
+
+    void publish() {
         progress.revision++;
-        progress.notes = notes;
         progress.crc = crc32(&progress, offsetof(Progress, crc));
         __atomic_thread_fence(__ATOMIC_RELEASE);  // a reader takes what the header announces to be there
         std::memcpy(map_ + PROGRESS_AT, &progress, sizeof progress);

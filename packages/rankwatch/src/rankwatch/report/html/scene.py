@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from rankwatch.diagnose import waits, wording
+from rankwatch.diagnose import streams, waits, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.stack import Stack
@@ -41,7 +41,7 @@ class Scene:
             id(task)
             for rank, fronts in self.fronts.items()
             for task in fronts[1:]
-            if any(waits.queued_behind(snapshot.ranks[rank], task))
+            if streams.ahead(snapshot, snapshot.ranks[rank], task)
         }
         """The ids of those that a device cannot start before another has ended."""
         hosts, silent = set(verdict.hosts), {rank for node in snapshot.silent for rank in node.ranks}

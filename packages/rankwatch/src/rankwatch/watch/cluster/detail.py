@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from rankwatch.journal import fences
 from rankwatch.journal.layout import STATES
 from rankwatch.snapshot import Bookmark, Ending, Head, History, Messaging, RankState, ThreadStack, Timings
 from rankwatch.stack import Frame, Raised, Stack
@@ -39,8 +40,10 @@ class _Task(Struct, array_like=True, gc=False):
     awaited_at: float | None
     changed_at: float
     waiting: tuple[bool, bool, int, bool, int, int]
-    """Those from `blocked` to `fence_index`."""
+    """Those from `blocked` to `batched`, and then its `fences.Fence` where it has no `order`."""
     labels: dict[str, Label]
+    order: tuple[bool, int, tuple[int, ...], bool, float | None, bool] | None = None
+    """Those from `holds_stream` to `measured`, for a task on a device."""
 
 
 class _Rank(Struct, array_like=True):
@@ -59,6 +62,7 @@ class _Rank(Struct, array_like=True):
     timings: list[tuple[_Channel, int, bytes, bytes, list[int], float]]
     bookmark: tuple[str, int, _Runs, tuple[int, ...], float] | None = None
     messaging: Messaging | None = None
+    device_error: int = 0
 
 
 class _Body(Struct, array_like=True):
@@ -105,7 +109,7 @@ class Packer:
             [*map(self._group, state.groups)], dict(state.closed),
             (state.host, state.pid, state.complete, state.overflowed, state.steady_for, state.free_threads),
             state.polled_at, state.stopped, state.told_to_end_at, state.ending, state.stacks, [*timings],
-            self._bookmark(state.bookmark) if state.bookmark else None, state.messaging,
+            self._bookmark(state.bookmark) if state.bookmark else None, state.messaging, state.device_error,
         )  # fmt: skip
 
     def _bookmark(self, mark: Bookmark) -> tuple[str, int, _Runs, tuple[int, ...], float]:
@@ -119,7 +123,8 @@ class Packer:
              t.world, t.index, t.digest),
             self._stack(t.stack), self._stack(t.waits_at), t.handling, t.main_thread, t.thread,
             t.issued_at, t.awaited_at, t.changed_at,
-            (t.blocked, t.timed, t.stream, t.batched, t.fence_stream, t.fence_index), dict(t.labels),
+            (t.blocked, t.timed, t.stream, t.batched, 0, 0), dict(t.labels),
+            (t.holds_stream, t.launch, t.after, t.queued, t.started_at, t.measured) if t.stream else None,
         )  # fmt: skip
 
     def _stack(self, stack: Stack) -> int:
@@ -182,14 +187,17 @@ class Unpacker:
 
 
 def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmark | None, offset: float) -> RankState:
-    tasks = History(
+    tasks = [
         CommTask(
             r.rank, t.op, groups[t.group] if t.group >= 0 else None, t.seq, STATES[t.state], *t.arguments,
             stacks[t.stack], stacks[t.waits_at], t.handling, t.main_thread, t.thread, t.issued_at + offset,
-            None if t.awaited_at is None else t.awaited_at + offset, t.changed_at + offset, *t.waiting, t.labels,
+            None if t.awaited_at is None else t.awaited_at + offset, t.changed_at + offset,
+            *_waiting(t, offset), t.labels,
         )
         for t in r.tasks
-    )  # fmt: skip
+    ]  # fmt: skip
+    if any(t.waiting[2] and t.order is None for t in r.tasks):
+        tasks = fences.upgrade(tasks, {task.index: t.waiting[4:] for task, t in zip(tasks, r.tasks, strict=True)})
     timings = {}
     for channel, first, seconds, places, numbers, span in r.timings:
         own = Timings(first, array.array("f", seconds), array.array("H", places), [stacks[n] for n in numbers], span)
@@ -197,11 +205,20 @@ def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmar
             raise ValueError
         timings[Channel(*channel)] = own
     return RankState(
-        r.rank, tasks, {Channel(*channel): Head(seq, digest) for channel, seq, digest in r.heads},
+        r.rank, History(tasks), {Channel(*channel): Head(seq, digest) for channel, seq, digest in r.heads},
         tuple(groups[number] for number in r.groups), {key: at + offset for key, at in r.closed.items()}, *r.process,
         r.polled_at + offset, r.stopped, None if r.told_to_end_at is None else r.told_to_end_at + offset,
         r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings, mark, r.messaging,
+        r.device_error,
     )  # fmt: skip
+
+
+def _waiting(
+    t: _Task, offset: float
+) -> tuple[bool, bool, int, bool, bool, int, tuple[int, ...], bool, float | None, bool]:
+    """CommTask's fields from `blocked` to `measured`."""
+    holds_stream, launch, after, queued, started_at, measured = t.order or (False, 0, (), False, None, False)
+    return *t.waiting[:4], holds_stream, launch, after, queued, started_at and started_at + offset, measured
 
 
 def _bytes(code: str, values: Iterable[float]) -> bytes:

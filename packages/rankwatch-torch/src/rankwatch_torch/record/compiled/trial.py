@@ -12,8 +12,9 @@ import torch
 from rankwatch import Call, State
 from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record import Patches, Recorder
-from rankwatch_torch import instrument, private
-from rankwatch_torch.groups import Groups
+from rankwatch_torch import private
+from rankwatch_torch.record.groups import Groups
+from rankwatch_torch.record.install import Calls
 
 
 def run(module: ModuleType) -> None:
@@ -22,7 +23,7 @@ def run(module: ModuleType) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as undo:
         recorder = Recorder(folder, Plugins(IN_RANKS, print))
         undo.callback(recorder.monitor.stop)
-        instrument.install_calls(recorder, Groups(recorder), Patches(), undo, module)
+        Calls(recorder, Groups(recorder), Patches(), undo).install(module)
         group = private.silent_group(2)
         recorder.natives[group] = recorder.enter("trial", 0, 2)
         group.allreduce([torch.ones(2)]).wait()

@@ -9,7 +9,10 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from rankwatch.record import Recipe
+from rankwatch.record import Recipe, compiled
+from rankwatch_torch import versions
+
+_SOURCES = ("kernels.cpp", "python.h", "arguments.h", "plans.h", "works.h", "ddp.h")
 
 
 @functools.cache
@@ -24,19 +27,26 @@ def recipe() -> Recipe | None:
     except OSError:
         return None
     version = re.search(r"__version__ = ['\"](.*?)['\"]", about)
+    if version and versions.parse(version[1]) < versions.OLDEST:
+        return None
     return Recipe(
         "rankwatch_kernels",
-        (Path(__file__).with_name("kernels.cpp"),),
-        ("-std=c++20", "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        (*map(Path(__file__).with_name, _SOURCES), *compiled.HEADERS),
+        ("-std=c++20", *compiled.FLAGS, "-lc10", "-ltorch_cpu", "-ltorch_python"),
         against=f"torch {version[1] if version else ''}",
         build_id=f"{about}{sizes}",
-        paths=(f"-I{home}/include", f"-I{home}/include/torch/csrc/api/include", f"-L{home}/lib"),
+        paths=(
+            f"-I{home}/include",
+            f"-I{home}/include/torch/csrc/api/include",
+            f"-L{home}/lib",
+            f"-iquote{compiled.FOLDER}",
+        ),
         prepare=functools.partial(importlib.import_module, "torch.distributed"),
         check=_check,
     )
 
 
 def _check(module: ModuleType) -> None:
-    from rankwatch_torch import trial
+    from rankwatch_torch.record.compiled import trial
 
     trial.run(module)

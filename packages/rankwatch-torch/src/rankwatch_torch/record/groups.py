@@ -9,20 +9,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwatch import Call
-from rankwatch.record import After, GroupHandle, Patches, Recorder, by_name
+from rankwatch.record import After, GroupHandle, Patches, Record, Recorder, Streams, by_name
 from rankwatch_torch import private, rendezvous
 from rankwatch_torch.private import c10d
+from rankwatch_torch.record import nccl
 
 Arguments = Mapping[str, Any]
 
 _LONGEST_COUNTER = 9  # a longer name is a hash, even if it holds no letter
 
 
-@dataclass(frozen=True, eq=False)
-class Known:
+@dataclass(eq=False)
+class TrackedGroup:
+    """One of torch's groups, as the recorder knows it."""
+
     handle: GroupHandle | None
     """None for a group that was made behind c10d's back: its calls are recorded and never compared."""
     backends: Mapping[str, str]
+    is_connected: bool = False
+    """A call has been made on its NCCL communicator."""
+
+
+_NO_GROUP = TrackedGroup(None, {})
 
 
 class Groups:
@@ -30,7 +38,7 @@ class Groups:
         self._recorder = recorder
         self._default: GroupHandle | None = None
         self._initializing = False
-        self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Any, TrackedGroup] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         observers = {
@@ -38,14 +46,15 @@ class Groups:
             private.CREATE_GROUP: self._create,
             "split_group": self._split,
             "destroy_process_group": self._destroy,
-            private.ABORT_GROUP: self._destroy,
+            private.ABORT_GROUP: self._abort_and_destroy,
         }
         for name, observe in observers.items():
             around = self._recorder.around(by_name(getattr(c10d, name), observe))
             patches.wrap_everywhere(c10d, name, around, [sys.modules["torch.distributed"]])
+        patches.wrap(c10d.ProcessGroup, "abort", self._recorder.around(self._abort))
 
-    def lookup(self, group: Any) -> Known:
-        if known := self._known.get(group):
+    def lookup(self, group: Any) -> TrackedGroup:
+        if known := _NO_GROUP if group is None else self._known.get(group):
             return known
         self.adopt()
         known = self._known.get(group)
@@ -56,8 +65,8 @@ class Groups:
             known = self._remember(group, handle)
         return known
 
-    def _remember(self, group: Any, handle: GroupHandle | None) -> Known:
-        return self._known.setdefault(group, Known(handle, private.backends_of(group)))
+    def _remember(self, group: Any, handle: GroupHandle | None) -> TrackedGroup:
+        return self._known.setdefault(group, TrackedGroup(handle, private.backends_of(group)))
 
     def _init(self, arguments: Arguments) -> After | None:
         if c10d.is_initialized() or str(arguments.get("backend")).lower() == "fake":
@@ -115,20 +124,36 @@ class Groups:
             description=str(arguments.get("group_desc") or ""),
         )
         member = handle.rank in handle.info.members
-        # With eager NCCL a rank outside the group takes part in the split, and may block in it.
-        record = self._recorder.begin(handle if member else None, "", Call("new_group"))
+        records = []
+        if not getattr(arguments.get("backend_options"), "lazy_init", False):
+            records += self._begin_split(c10d.GroupMember.WORLD, arguments["backend"])
+        if member or not records:
+            records.append(self._recorder.begin(handle if member else None, "", Call("new_group")))
 
         def after(result: Any, error: BaseException | None) -> None:
-            self._recorder.settle(record, error)
+            for record in records:
+                self._recorder.settle(record, error)
             if member and error is None:
                 self._remember(result[0], handle)
 
         return after
 
-    def _split(self, _arguments: Arguments) -> After | None:
-        if not self._recorder.joined:
+    def _begin_split(self, parent: Any, backend: object = None) -> list[Record]:
+        """With `device_id`, NCCL makes a group by splitting its parent, and every rank of that must take part."""
+        if parent.bound_device_id is None:
+            return []
+        try:
+            backends = private.requested_backends(backend) if backend else None
+        except ValueError:
+            return []  # the call itself is about to say so
+        handle = self.lookup(parent).handle if nccl.is_split(parent, backends) else None
+        return [self._recorder.begin(handle, "nccl+split", Call("split"))] if handle else []
+
+    def _split(self, arguments: Arguments) -> After | None:
+        parent = arguments.get("parent_pg") or c10d.GroupMember.WORLD
+        if not self._recorder.joined or not isinstance(parent, c10d.ProcessGroup):
             return None
-        record = self._recorder.begin(None, "", Call("split_group"))
+        (record,) = self._begin_split(parent) or [self._recorder.begin(None, "", Call("split_group"))]
 
         def after(group: Any, error: BaseException | None) -> None:
             self._recorder.settle(record, error)
@@ -137,6 +162,17 @@ class Groups:
                 self._remember(group, self._recorder.declare("split", members, description=group.group_desc))
 
         return after
+
+    def _abort(self, group: Any) -> None:
+        if (known := self._known.get(group)) and known.handle:
+            Streams(self._recorder).abort(known.handle, failed=False)
+
+    def _abort_and_destroy(self, arguments: Arguments) -> After | None:
+        group = arguments.get("group")
+        for one in list(self._known) if group in (None, c10d.GroupMember.WORLD) else [group]:
+            if isinstance(one, c10d.ProcessGroup):
+                self._abort(one)
+        return self._destroy(arguments)
 
     def _destroy(self, arguments: Arguments) -> After | None:
         world, group = c10d.GroupMember.WORLD, arguments.get("group")

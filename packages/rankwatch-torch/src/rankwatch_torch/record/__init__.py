@@ -1,0 +1,1 @@
+"""Recording the calls of an unmodified job."""

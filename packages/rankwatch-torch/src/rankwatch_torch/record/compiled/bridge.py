@@ -1,0 +1,99 @@
+"""Python's side of kernels.cpp: the answers that it asks for once, and then repeats."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from rankwatch import Call
+from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.record import Patches, Recorder
+from rankwatch.record.device import FOREIGN_STREAM
+from rankwatch_torch import private, streams
+from rankwatch_torch.private import c10d
+from rankwatch_torch.record import ddp, ops, plans
+from rankwatch_torch.record.graphs import Graphs
+from rankwatch_torch.record.plans import Plans
+
+
+class CompiledKernels:
+    """Installs the compiled kernels, and the compiled wrappers of torch's methods."""
+
+    def __init__(self, module: Any, recorder: Recorder, plans: Plans, graphs: Graphs, estimating: set[int]) -> None:
+        self._module = module
+        self._recorder = recorder
+        self._plans = plans
+        self._graphs = graphs
+        self._estimating = estimating
+
+    def install(self, patches: Patches, undo: ExitStack) -> None:
+        recorder, module = self._recorder, self._module
+        answers: dict[str, Any] = {
+            "plan": self._plan,
+            "capture": self._graphs.capture,
+            "is_real": _is_real,
+            "is_capturing": streams.capturing,
+            "stream_number": streams.number_by_id,
+            "caller": ddp.caller,
+            "backward_code": private.backward_code,
+            "fail": recorder.fail,
+            "is_comm_error": recorder.is_comm_error,
+        }
+        seam = SimpleNamespace(broke=self._broke, **{name: recorder.shield(one) for name, one in answers.items()})
+        private.hide_from_compiler(CompiledKernels._broke)
+        private.hide_from_compiler(seam.plan)  # and so every shield, as they share their code
+        waits = [name for name in private.WAIT_OPS if private.has_op(private.FUNCTIONAL, name)]
+        batches = [name for name in [private.BATCH_OP] if private.has_op(private.FUNCTIONAL, name)]
+        module.install(seam, recorder.claims, self._estimating, FOREIGN_STREAM)
+        self._forget()
+        module.register(ops.schemas(), waits, batches)
+        undo.callback(module.uninstall)
+        methods = [
+            *((c10d.Work, name, name) for name in ("wait", "get_future", "is_completed")),
+            (c10d.ProcessGroup, private.START_BATCH, "start_batch"),
+            (c10d.ProcessGroup, private.END_BATCH, "end_batch"),
+            (torch.cuda.Event, "record", "record_event"),
+            (torch.cuda.Event, "wait", "wait_event"),
+        ]
+        for backend in private.backends_with(private.START_GROUP, private.END_GROUP):
+            methods += [(backend, private.START_GROUP, "start_batch"), (backend, private.END_GROUP, "end_group")]
+        for owner, name, kind in methods:
+            original = getattr(owner, name)
+            wrapper = module.wrap(kind, original, name, original.__doc__ or "")
+            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            patches.replace(owner, name, staticmethod(wrapper.__func__) if is_static else wrapper)
+        recorder.on_change.append(self._forget)
+        recorder.each_tick.append(module.tidy)
+
+    def _forget(self) -> None:
+        self._module.forget(self._recorder.writer, threading.main_thread().ident, self._recorder.enabled)
+
+    def _broke(self, error: BaseException) -> bool:
+        """Stop recording, and say whether the error is the job's. No other kind gets past a shield."""
+        recorder, trace = self._recorder, error.__traceback__
+        passed_a_shield = trace is not None and trace.tb_frame.f_code is recorder.conclude.__code__
+        theirs = passed_a_shield or not isinstance(error, Exception) or raised_by_signal_handler(error)
+        if recorder.enabled:
+            recorder.give_up(None if theirs else error)
+        return theirs
+
+    def _plan(self, schema: ops.OpSchema, group: Any, batched: bool, *given: Any) -> tuple[object, object, object]:
+        """The plan, its encoded call, and the call that creates the group's communicator if this one does so."""
+        recorder, plan = self._recorder, self._plans.get(schema, group, ops.Arguments(*given), batched)
+        if plan is None:
+            return None, None, None
+        if plan.is_on_nccl:
+            recorder.follow_device()
+        encoded = recorder.encode(plan.handle, plan.backend, plan.call, plan.numbered, plan.shared)
+        connect = plans.is_first_use(plan) and recorder.encode(plan.handle, plans.CONNECT, Call("connect"), True, True)
+        return plan, encoded, connect or None
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    with private.plain_tensors():
+        return not private.is_fake(tensor)

@@ -1,0 +1,316 @@
+// The twin of intercept.py. It decides nothing: it asks Python once what a kind of call means, and repeats the answer.
+// A call whose kind and line are known runs no Python, and does not take the GIL.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "ddp.h"
+
+namespace {
+
+void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    static constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+    op.redispatchBoxed(keys & below, stack);
+}
+
+// c10d's ops
+
+struct Begun {
+    PlanRef plan;
+    TaskRef task, connect;
+    Numbers outputs;
+    int pass = -1;
+    bool is_claimed = false, is_from_native_code = false;
+};
+
+// A thread adds and removes its own entry, so it can count them without the GIL.
+bool is_estimating() {
+    if (!PySet_GET_SIZE(python->estimating.ptr())) return false;
+    rw::Gil gil;
+    return python->estimating.contains(PyThread_get_thread_ident());
+}
+
+bool hand_to_claim(const Begun& begun) {
+    if (!PyDict_GET_SIZE(python->claims.ptr())) return false;
+    rw::Gil gil;
+    py::object claim = python->claims.attr("get")(PyThread_get_thread_ident());
+    if (!claim.is_none()) claim.attr("append")(as_record(begun.task, begun.plan->python_encoded.get()));
+    return !claim.is_none();
+}
+
+void begin(const OpSchema& schema, Values args, Begun& begun) {
+    Group group = schema.group < 0 ? Group() : args[schema.group].toCustomClass<c10d::ProcessGroup>();
+    Batch& open = batch;
+    std::optional<Arguments> given = read(schema, args, group.get(), open.depth);
+    if (!given || is_estimating()) return;
+    std::optional<rw::EncodedCall> connect;
+    if (!(begun.plan = plans->get(*given, group, connect))) return;
+    const Plan& plan = *begun.plan;
+    OnDevice device(plan);
+    if (device.is_capturing()) {
+        rw::Gil gil;
+        return void(ask("capture", py::handle(plan.python.get())));
+    }
+    const Pass& pass = enter_backward();
+    rw::sites::Here here = rw::sites::here();
+    bool is_batched = open.depth && plan.is_on_nccl;
+    uint64_t stream = plan.is_on_nccl ? device.stream : plan.is_on_host ? 0 : python->foreign_stream;
+    uint8_t flags = (is_batched ? rw::BATCHED : 0) | (plan.is_timed ? rw::TIMED : 0);
+    begun.task = writer().begin(plan.encoded, flags, stream, here, pass.on_behalf_of(), is_batched ? open.first : nullptr);
+    if (connect) begun.connect = writer().begin(*connect, 0, 0, here, pass.on_behalf_of(), nullptr);
+    if (is_batched && !open.first) open.first = begun.task;
+    begun.pass = plan.is_on_host || pass.is_outermost ? pass.id : -1;
+    begun.is_from_native_code = here.key == rw::sites::NO_FRAMES;
+    begun.is_claimed = hand_to_claim(begun);
+    if (!args.empty()) add_addresses(args[0], begun.outputs);
+}
+
+void returned(Begun& begun, Work work) {
+    const Plan& plan = *begun.plan;
+    if (begun.connect) writer().finish(begun.connect, rw::FINISHED);
+    bool is_batched = begun.task->slot.flags & rw::BATCHED;
+    if (work && (begun.is_claimed || is_batched)) works->disown(work.get());
+    if (begun.is_claimed) return;
+    if (is_batched) {
+        InFlightRef& call = batch.call;
+        if (!call) (call = std::make_shared<InFlight>())->plan = begun.plan;
+        call->tasks.push_back(begun.task), call->outputs.append(begun.outputs);
+        writer().start(begun.task, true, true, 0);
+    } else if (!plan.is_on_host && !plan.is_on_nccl) {
+        writer().start(begun.task, false, bool(work), 0);
+    } else if (!work && (plan.is_on_host || plan.is_message)) {  // such a message is in a batch that native code has opened
+        writer().finish(begun.task, plan.is_on_host ? rw::FINISHED : rw::UNOBSERVED);
+    } else if (!work) {
+        OnDevice device(plan);
+        writer().start(begun.task, false, false, device.stream);
+    } else {
+        auto call = std::make_shared<InFlight>();
+        call->plan = std::move(begun.plan), call->outputs = std::move(begun.outputs);
+        call->pass = begun.pass, call->has_unseen_wait = begun.is_from_native_code;
+        call->tasks.push_back(std::move(begun.task));
+        works->launched(call, std::move(work), plan.is_synchronous);
+    }
+}
+
+void raised(const Begun& begun, py::handle error) {
+    if (begun.connect) writer().finish(begun.connect, ask("is_comm_error", error).ptr() == Py_True ? rw::FAILED : rw::FINISHED);
+    if (begun.task && !begun.is_claimed) ask("fail", as_record(begun.task), error);
+}
+
+class CallKernel final : public c10::OperatorKernel {
+public:
+    explicit CallKernel(const OpSchema* schema) : schema_(*schema) {}
+
+    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+        Begun begun;
+        harmlessly([&] { begin(schema_, torch::jit::last(*stack, op.schema().arguments().size()), begun); });
+        observed([&] { redispatch(op, keys, stack); }, [&](py::handle error) { raised(begun, error); });
+        harmlessly([&] {
+            Work work = op.schema().returns().empty() ? Work() : work_in(stack->back());
+            if (begun.task) returned(begun, std::move(work));
+            else if (work) works->disown(work.get());
+        });
+    }
+
+private:
+    static Work work_in(const c10::IValue& result) {
+        bool is_work = result.isObject() && result.toObjectRef().type() == c10::getCustomClassType<Work>();
+        return is_work ? result.toCustomClass<c10d::Work>() : Work();
+    }
+
+    const OpSchema& schema_;
+};
+
+// The functional ops
+
+void wait_for_outputs(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    std::vector<Wait> waits;
+    harmlessly([&] {
+        Numbers outputs;
+        add_addresses(stack->back(), outputs);
+        auto writes_one = [&](const InFlight& call) {
+            return std::find_first_of(call.outputs.begin(), call.outputs.end(), outputs.begin(), outputs.end()) != call.outputs.end();
+        };
+        for (InFlightRef& call : works->select(writes_one)) works->remove(*call), waits.emplace_back(call, call->plan->wait_blocks, false).begin();
+    });
+    observed([&] { redispatch(op, keys, stack); }, [&](py::handle error) {
+        for (Wait& wait : waits) wait.fail(error);
+    });
+    harmlessly([&] {
+        for (Wait& wait : waits) wait.end();
+    });
+}
+
+void whole_batch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    batch.depth++;
+    observed([&] { redispatch(op, keys, stack); }, [&](py::handle error) {
+        if (InFlightRef call = batch.end()) call->fail(error);
+    });
+    harmlessly([&] {
+        if (InFlightRef call = batch.end()) works->launched(call, {}, false);
+    });
+}
+
+// torch's methods. These are called with the GIL.
+
+struct Method {
+    PyObject *original, *const *args;
+    Py_ssize_t count;
+    PyObject* names;
+
+    py::object call() const {
+        PyObject* result = PyObject_Vectorcall(original, args, count, names);
+        return result ? py::reinterpret_steal<py::object>(result) : throw py::error_already_set();
+    }
+
+    // Each of these methods has one argument after self, which may be passed by its name.
+    py::handle argument() const { return count + (names ? PyTuple_GET_SIZE(names) : 0) > 1 ? args[1] : Py_None; }
+
+    InFlightRef in_flight() const {
+        py::detail::make_caster<c10d::Work> caster;
+        return count && caster.load(args[0], false) ? works->find(static_cast<c10d::Work*>(caster.value)) : nullptr;
+    }
+};
+
+template <class Step>
+void without_gil_if(bool may_block, const Step& step) {
+    std::optional<py::gil_scoped_release> released;
+    if (may_block) released.emplace();
+    step();
+}
+
+py::object wait(const Method& method) {
+    std::optional<Wait> wait;
+    harmlessly([&] {
+        if (InFlightRef call = method.in_flight()) {
+            wait.emplace(call, call->plan->wait_blocks, PyObject_IsTrue(method.argument().ptr()) > 0);
+            without_gil_if(wait->begins_with_an_event(), [&] { wait->begin(); });
+        }
+    });
+    if (!wait) return method.call();
+    py::object result = observed([&] { return method.call(); }, [&](py::handle error) { wait->fail(error); });
+    harmlessly([&] { without_gil_if(wait->ends_with_an_event(), [&] { wait->end(); }), works->remove(wait->call()); });
+    return result;
+}
+
+template <bool takes_future>
+py::object look(const Method& method) {
+    harmlessly([&] {
+        if (InFlightRef call = method.in_flight()) {
+            if (takes_future) call->has_unseen_wait = true;
+            call->expect_unseen_wait();
+        }
+    });
+    return method.call();
+}
+
+py::object start_batch(const Method& method) {
+    py::object result = method.call();
+    return batch.depth++, result;
+}
+
+template <bool has_work>
+py::object end_batch(const Method& method) {
+    InFlightRef call;
+    harmlessly([&] { call = batch.end(); });
+    if (!call) return method.call();
+    py::object result = observed([&] { return method.call(); }, [&](py::handle error) { call->fail(error); });
+    harmlessly([&] {
+        Work work = has_work && !result.is_none() ? result.cast<Work>() : Work();
+        py::gil_scoped_release released;
+        works->launched(call, work, has_work && !work);
+    });
+    return result;
+}
+
+template <void (rw::TaskWriter::*tell)(uint64_t, uint64_t)>
+py::object on_event(const Method& method) {
+    py::object result = method.call();
+    harmlessly([&] {
+        if (!python->writer || !method.count) return;
+        static PyObject *id = PyUnicode_InternFromString("stream_id"), *index = PyUnicode_InternFromString("device_index");
+        py::handle given = method.argument();
+        uint64_t stream = given.is_none() ? plans->current_stream(c10::Device(c10::kCUDA))
+                                          : plans->stream_number(given.attr(id).cast<c10::StreamId>(), given.attr(index).cast<int>());
+        (writer().*tell)(reinterpret_cast<uintptr_t>(method.args[0]), stream);
+    });
+    return result;
+}
+
+template <py::object (*wrapper)(const Method&)>
+PyObject* entry(PyObject* original, PyObject* const* args, Py_ssize_t count, PyObject* names) try {
+    return wrapper({original, args, count, names}).release().ptr();
+} catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+} catch (const std::exception&) {
+    return torch::translate_exception_to_python(std::current_exception()), nullptr;
+}
+
+// What bridge.py calls
+
+py::object wrap(const std::string& kind, py::object original, const std::string& name, const std::string& doc) {
+    static const std::map<std::string, decltype(&entry<wait>)> entries = {
+        {"wait", entry<wait>},
+        {"get_future", entry<look<true>>},
+        {"is_completed", entry<look<false>>},
+        {"start_batch", entry<start_batch>},
+        {"end_batch", entry<end_batch<true>>},
+        {"end_group", entry<end_batch<false>>},
+        {"record_event", entry<on_event<&rw::TaskWriter::record_event>>},
+        {"wait_event", entry<on_event<&rw::TaskWriter::wait_event>>},
+    };
+    auto* definition = new PyMethodDef{strdup(name.c_str()), reinterpret_cast<PyCFunction>(entries.at(kind)), METH_FASTCALL | METH_KEYWORDS, strdup(doc.c_str())};
+    auto function = py::reinterpret_steal<py::object>(PyCFunction_New(definition, original.ptr()));
+    return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
+}
+
+// In a forked child the old tables are the parent's, and their locks may be held by threads that are no more.
+void start_afresh() { plans = new Plans, works = new Works; }
+
+void install(py::object seam, py::dict claims, py::set estimating, uint64_t foreign_stream) {
+    python = new Python{seam, claims, estimating, py::none(), foreign_stream};
+    start_afresh();
+    pthread_atfork(nullptr, nullptr, [] { python->is_enabled = false, python->writer = nullptr, start_afresh(); });
+}
+
+std::vector<torch::Library>& libraries = *new std::vector<torch::Library>;
+
+void register_kernels(py::dict schemas, std::vector<std::string> waits, std::vector<std::string> batches) {
+    struct : c10::WarningHandler {
+        void process(const c10::Warning&) override {}
+    } silent;  // the dispatcher warns of a kernel that takes a Python one's place
+    c10::WarningUtils::WarningHandlerGuard guard(&silent);
+    for (const char* name : {"c10d", "_c10d_functional"}) libraries.emplace_back(torch::Library::IMPL, name, c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    for (auto [name, said] : schemas) {
+        auto get = [&said = said](const char* field) { return said.attr(field).cast<int>(); };
+        auto* schema = new OpSchema{py::reinterpret_borrow<py::object>(said), bool(get("is_known")), bool(get("has_splits")), get("group"), get("data"),
+                                    get("reduce_op"), get("root"), get("peer"), get("tag"), get("async_op")};
+        libraries[0].impl(name.cast<std::string>().c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CallKernel>(schema)));
+    }
+    for (const std::string& name : waits) libraries[1].impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<wait_for_outputs>());
+    for (const std::string& name : batches) libraries[1].impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<whole_batch>());
+}
+
+// The world, a group or the writer has changed, or recording has stopped.
+void forget(py::object given, unsigned long main_thread, bool is_enabled) {
+    if (!given.is(python->writer_object) && !given.is_none()) {
+        python->writer_object.release();  // calls on other threads may still use it
+        python->writer_object = given;
+        void* found = PyCapsule_GetPointer(given.attr("capsule").ptr(), rw::capsule_name());
+        python->writer = found ? static_cast<rw::TaskWriter*>(found) : throw py::error_already_set();
+    }
+    python->main_thread = main_thread, python->is_enabled = is_enabled;
+    plans->forget();
+    if (is_enabled) return;
+    for (const InFlightRef& call : works->all()) works->remove(*call);  // or their tensors would live for ever
+}
+
+}  // namespace
+
+PYBIND11_MODULE(rankwatch_kernels, module) {
+    module.def("install", install);
+    module.def("register", register_kernels);
+    module.def("wrap", wrap);
+    module.def("forget", forget);
+    module.def("tidy", [] { harmlessly([] { works->tidy(); }); });
+    module.def("uninstall", [] { python->is_enabled = false, libraries.clear(); });
+}

@@ -1,0 +1,68 @@
+"""Calls made inside a backward pass, where DDP issues and waits from C++."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from rankwatch.record import After, Recorder, current_frames
+from rankwatch_torch import private
+from rankwatch_torch.record.works import TorchCall, Works
+
+
+def caller() -> FrameType | None:
+    """The frame that waits for this thread's backward pass. On a GPU, that runs with none of the user's frames."""
+    if private.backward_pass() is None or threading.get_ident() == threading.main_thread().ident:
+        return None
+    waiting = [frame for frame in current_frames().values() if frame.f_code is private.backward_code()]
+    return waiting[0] if len(waiting) == 1 else None
+
+
+class Backward:
+    """Sees DDP wait, in a callback that it queues after its last launch, by one callback before it and one after."""
+
+    def __init__(self, recorder: Recorder, works: Works) -> None:
+        self._recorder = recorder
+        self._works = works
+        self._pass: int | None = None
+        self._calls: list[TorchCall] = []
+
+    def entered(self) -> None:
+        current = private.backward_pass()
+        if current is not None and current != self._pass:
+            calls: list[TorchCall] = []
+            self._pass, self._calls = current, calls
+            before = self._recorder.shield(self._before_callbacks)
+            private.at_end_of_backward(lambda: before(calls))
+
+    def launched(self, call: TorchCall) -> None:
+        """DDP waits at the end of the outermost pass, for calls that it made from C++ or whose futures it was given."""
+        if call.work is None or self._pass is None or private.backward_pass() != self._pass:
+            return
+        if call.plan.is_on_nccl:
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            if any(frame.f_code is private.backward_code() for frame in frames):
+                return  # a nested pass, or one that runs on the caller's own thread
+            call.has_unseen_wait = all(frame.f_globals["__name__"].startswith("rankwatch") for frame in frames)
+        self._calls.append(call)
+
+    def _before_callbacks(self, calls: list[TorchCall]) -> None:
+        self._works.unpin()
+        # On the host, whoever holds a Work waits through it, and is seen doing so.
+        unheld = [call for call in calls if call.plan.is_on_host and call.future and call.work and call.work() is None]
+        waits = [call.wait_here() for call in calls if call.plan.is_on_nccl and call.has_unseen_wait]
+        calls.clear()
+        for call in unheld:
+            self._recorder.waiting(call.records[0])
+        after = self._recorder.shield(self._after_callbacks)
+        private.at_end_of_backward(lambda: after(unheld, waits))
+
+    def _after_callbacks(self, on_host: list[TorchCall], waits: list[After]) -> None:
+        for call in on_host:
+            self._recorder.waited(call.records[0])
+            if state := call.probe():
+                self._recorder.finish(call.records[0], state)
+        for waited in waits:
+            waited(None, None)
