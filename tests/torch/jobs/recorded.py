@@ -142,6 +142,16 @@ def many_in_flight_on_two_threads(rank):
             step(thread)
 
 
+def held_work_keeps_its_references(rank):
+    """The recorder's ticks look at a call that stays open."""
+    time.sleep(rank)
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    references = sys.getrefcount(work)
+    time.sleep(0.8 * (1 - rank))
+    assert rank or sys.getrefcount(work) == references
+    work.wait()
+
+
 def refused(rank):
     try:
         dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
@@ -165,15 +175,14 @@ def circumstances(rank):
 
 
 def no_python_runs(rank):
-    """A call that a tick catches goes to Python, so most is all that can be asked."""
-    modules, tensor, touched = set(), torch.ones(1), 0
-    for _ in range(50):
-        sys.setprofile(lambda frame, *_: modules.add(frame.f_globals["__name__"]))
+    """Only the first call of a kind, from a line, asks Python what it means."""
+    touched, tensor = set(), torch.ones(1)
+    for step in range(50):
+        sys.setprofile(lambda frame, *_, step=step: "rankwatch" in frame.f_globals["__name__"] and touched.add(step))
         dist.all_reduce(tensor)
+        dist.all_reduce(tensor, async_op=True).wait()
         sys.setprofile(None)
-        touched += any(name.startswith("rankwatch") for name in modules)
-        modules.clear()
-    assert 1 <= touched <= 10, touched
+    assert touched == {0}, touched
 
 
 def alarms_are_raised(rank):

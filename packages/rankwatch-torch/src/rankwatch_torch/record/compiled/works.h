@@ -51,7 +51,7 @@ struct InFlight {
     // It needs the GIL. Whoever holds a Work there can wait through it, and is seen doing so.
     bool is_held_by_python() const {
         static const py::detail::type_info* type = py::detail::get_type_info(typeid(c10d::Work));
-        return address && py::reinterpret_steal<py::object>(py::detail::get_object_handle(address, type));
+        return address && py::detail::get_object_handle(address, type);
     }
 
     // It needs the GIL. gloo's messages have none.
