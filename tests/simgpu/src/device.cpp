@@ -1,6 +1,7 @@
 // Devices, errors and memory. Device memory is host memory.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
@@ -71,6 +72,7 @@ cudaError_t release(void* pointer) {
 
 int sim::current_device() { return device; }
 bool sim::has_context(int index) { return contexts[index]; }
+bool sim::has_any_context() { return std::ranges::any_of(contexts, std::identity()); }
 cudaError_t sim::report(cudaError_t status) { return status ? last_error = status : status; }
 
 void sim::open_context(int index) {
@@ -81,47 +83,79 @@ void sim::open_context(int index) {
 
 extern "C" {
 
-cudaError_t cudaGetLastError() { return sim::fault() ? sim::fault() : std::exchange(last_error, cudaSuccess); }
-cudaError_t cudaPeekAtLastError() { return sim::fault() ? sim::fault() : last_error; }
-cudaError_t cudaDriverGetVersion(int* version) { return *version = VERSION, cudaSuccess; }
-cudaError_t cudaRuntimeGetVersion(int* version) { return *version = VERSION, cudaSuccess; }
-cudaError_t cudaGetDeviceCount(int* count) { return *count = device_count(), cudaSuccess; }
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, cudaSuccess; }
-cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) { return *least = 0, *most = -5, cudaSuccess; }
-cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = MEMORY, cudaSuccess; }
+cudaError_t cudaGetLastError() {
+    SIM_CALL;
+    return sim::fault() ? sim::fault() : std::exchange(last_error, cudaSuccess);
+}
+cudaError_t cudaPeekAtLastError() {
+    SIM_CALL;
+    return sim::fault() ? sim::fault() : last_error;
+}
+cudaError_t cudaDriverGetVersion(int* version) {
+    SIM_CAN_FAIL;
+    return *version = VERSION, cudaSuccess;
+}
+cudaError_t cudaRuntimeGetVersion(int* version) {
+    SIM_CAN_FAIL;
+    return *version = VERSION, cudaSuccess;
+}
+cudaError_t cudaGetDeviceCount(int* count) {
+    SIM_CAN_FAIL;
+    return *count = device_count(), cudaSuccess;
+}
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
+    SIM_CAN_FAIL;
+    return *can = 0, cudaSuccess;
+}
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) {
+    SIM_CAN_FAIL;
+    return *least = 0, *most = -5, cudaSuccess;
+}
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+    SIM_CAN_FAIL;
+    return *free = *total = MEMORY, cudaSuccess;
+}
 
 const char* cudaGetErrorString(cudaError_t error) {
+    SIM_CALL;
     switch (error) {
         case cudaSuccess: return "no error";
+        case cudaErrorInvalidValue: return "invalid argument";
         case cudaErrorMemoryAllocation: return "out of memory";
         case cudaErrorInitializationError: return "initialization error";
         case cudaErrorInvalidDevice: return "invalid device ordinal";
+        case cudaErrorInvalidResourceHandle: return "invalid resource handle";
         case cudaErrorNotReady: return "device not ready";
         case cudaErrorAssert: return "device-side assert triggered";
         case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
         case cudaErrorStreamCaptureInvalidated: return "operation failed due to a previous error during capture";
         case cudaErrorStreamCaptureIsolation: return "dependency created on uncaptured work in another stream";
         case cudaErrorCapturedEvent: return "operation not permitted on an event last recorded in a capturing stream";
+        case cudaErrorUnknown: return "unknown error";
         default: return "simgpu does not simulate this call";
     }
 }
 
 cudaError_t cudaGetDevice(int* index) {
+    SIM_CAN_FAIL;
     return *index = device, sim::fault() == cudaErrorInitializationError ? sim::report(sim::fault()) : cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int index) {
+    SIM_CAN_FAIL;
     if (index < 0 || index >= device_count()) return sim::report(cudaErrorInvalidDevice);
     sim::open_context(device = index);
     return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int index) {
+    SIM_CAN_FAIL;
     std::snprintf(text, size, "0000:%02x:00.0", index + 1);
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* about, int index) {
+    SIM_CAN_FAIL;
     *about = {};
     std::strcpy(about->name, "Simulated GPU");
     about->uuid.bytes[0] = about->pciBusID = index + 1;
@@ -141,6 +175,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* about, int index) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+    SIM_CAN_FAIL;
     switch (attribute) {
         case cudaDevAttrComputeCapabilityMajor: return *value = 8, cudaSuccess;
         case cudaDevAttrMultiProcessorCount: return *value = 108, cudaSuccess;
@@ -151,16 +186,33 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
     }
 }
 
-cudaError_t cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, cudaMemoryTypeDevice); }
-cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) { return allocate(pointer, size, cudaMemoryTypeHost); }
-cudaError_t cudaFree(void* pointer) { return release(pointer); }
-cudaError_t cudaFreeHost(void* pointer) { return release(pointer); }
+cudaError_t cudaMalloc(void** pointer, size_t size) {
+    SIM_CAN_FAIL;
+    return allocate(pointer, size, cudaMemoryTypeDevice);
+}
+cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
+    SIM_CAN_FAIL;
+    return allocate(pointer, size, cudaMemoryTypeHost);
+}
+cudaError_t cudaFree(void* pointer) {
+    SIM_CAN_FAIL;
+    return release(pointer);
+}
+cudaError_t cudaFreeHost(void* pointer) {
+    SIM_CAN_FAIL;
+    return release(pointer);
+}
 cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
+    SIM_CAN_FAIL;
     return remember(pointer, size, cudaMemoryTypeHost);
 }
-cudaError_t cudaHostUnregister(void* pointer) { return forget(pointer); }
+cudaError_t cudaHostUnregister(void* pointer) {
+    SIM_CAN_FAIL;
+    return forget(pointer);
+}
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* about, const void* pointer) {
+    SIM_CAN_FAIL;
     Block block = block_of(pointer);
     *about = {block.type, block.device, const_cast<void*>(pointer), const_cast<void*>(pointer)};
     return cudaSuccess;
@@ -168,6 +220,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* about, const void* p
 
 // As on a GPU, a copy from pageable memory is staged at once, and one into it blocks the host.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
+    SIM_CAN_FAIL;
     sim::Step copy = [=] { std::memmove(to, from, size); };
     if (block_of(from).type == cudaMemoryTypeUnregistered) {
         copy = [to, staged = std::string(static_cast<const char*>(from), size)] {
@@ -179,18 +232,24 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 }
 
 cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size, cudaStream_t stream) {
+    SIM_CAN_FAIL;
     return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
 }
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
+    SIM_CAN_FAIL;
     if (auto error = cudaMemcpyAsync(to, from, size, kind, nullptr)) return error;
     return cudaStreamSynchronize(nullptr);
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
+    SIM_CAN_FAIL;
     return sim::enqueue(stream, [=] { std::memset(to, value, size); });
 }
 
-cudaError_t cudaMemset(void* to, int value, size_t size) { return cudaMemsetAsync(to, value, size, nullptr); }
+cudaError_t cudaMemset(void* to, int value, size_t size) {
+    SIM_CAN_FAIL;
+    return cudaMemsetAsync(to, value, size, nullptr);
+}
 
 }  // extern "C"

@@ -101,6 +101,7 @@ cudaError_t __cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void
 // The runtime's own
 
 cudaError_t cudaLaunchKernel(const void* function, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+    SIM_CAN_FAIL;
     std::unique_lock lock(names_lock);
     const char* name = names[function];
     lock.unlock();
@@ -108,18 +109,24 @@ cudaError_t cudaLaunchKernel(const void* function, dim3, dim3, void** arguments,
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* function, void** arguments) {
+    SIM_CAN_FAIL;
     return cudaLaunchKernel(function, launch->gridDim, launch->blockDim, arguments, 0, launch->stream);
 }
 
-cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) {
+    SIM_CAN_FAIL;
+    return cudaSuccess;
+}
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* about, const void*) {
+    SIM_CAN_FAIL;
     *about = {};
     about->maxThreadsPerBlock = 1024, about->numRegs = 32, about->ptxVersion = about->binaryVersion = 80;
     return cudaSuccess;
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
+    SIM_CAN_FAIL;
     return *blocks = 2, cudaSuccess;
 }
 

@@ -58,6 +58,7 @@ struct Header {
 thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped;
 constexpr char READY = 'r';
+std::atomic<const char*> last_warning = "";
 
 size_t width(ncclDataType_t type) {
     static constexpr size_t widths[ncclNumTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
@@ -158,9 +159,10 @@ Outcome run_messages(ncclComm& comm, const std::vector<Call>& calls) {
     return exchange.run(comm.is_aborted);
 }
 
-void run(ncclComm& comm, const std::vector<Call>& calls) {
+void run(ncclComm& comm, const std::vector<Call>& calls, bool is_cut) {
     static const bool sees_dead_peers = sim::setting("SIMGPU_REMOTE_ERRORS", 0);
     std::lock_guard guard(comm.running);
+    if (is_cut) return comm.is_aborted.wait(false);
     Outcome outcome = Outcome::DONE;
     for (const Call& call : calls) {
         if (!call.is_message() && outcome == Outcome::DONE) outcome = run_collective(call);
@@ -176,6 +178,12 @@ ncclResult_t result_of(Outcome outcome) {
     return outcome == Outcome::DONE           ? ncclSuccess
            : outcome == Outcome::PEER_IS_GONE ? ncclRemoteError
                                               : ncclInternalError;
+}
+
+// The warnings are those of NCCL's CUCHECK (cudawrap.h) and ncclCudaCalloc (alloc.h).
+bool runs_out_of_memory(const char* warning) {
+    if (!sim::nccl_is_out_of_memory || !sim::nccl_is_out_of_memory.exchange(false)) return false;
+    return last_warning = warning, true;
 }
 
 // NCCL connects two ranks at the first call that needs it, and the host blocks until the peer makes its own.
@@ -197,11 +205,16 @@ ncclResult_t connect_at_first_use(ncclComm& comm, const std::vector<Call>& calls
 
 // A communicator runs one launch at a time, whichever streams they are on.
 ncclResult_t launch(ncclComm& comm, std::vector<Call> calls) {
+    if (runs_out_of_memory("Cuda failure 2 'out of memory'")) return ncclUnhandledCudaError;
     if (auto error = connect_at_first_use(comm, calls)) return error;
     cudaStream_t stream = calls[0].stream;
     bool is_live = !sim::is_capturing(stream);
     if (is_live) cudaStreamWaitEvent(stream, comm.last_launch);
-    if (sim::enqueue(stream, [&comm, calls = std::move(calls)] { run(comm, calls); })) return ncclUnhandledCudaError;
+    // A cut spares the launches that were made before it, but not the later replays of a graph.
+    auto step = [&comm, calls = std::move(calls), is_live, was_cut = sim::links_are_cut.load()] {
+        run(comm, calls, is_live ? was_cut : sim::links_are_cut.load());
+    };
+    if (sim::enqueue(stream, std::move(step))) return ncclUnhandledCudaError;
     if (is_live) cudaEventRecord(comm.last_launch, stream);
     return ncclSuccess;
 }
@@ -234,6 +247,8 @@ ncclResult_t add_for_each_peer(Call call) {
 }
 
 ncclResult_t create(ncclComm_t* made, const std::string& name, int rank, int size) {
+    *made = nullptr;
+    if (runs_out_of_memory("Failed to CUDA calloc 10485760 bytes")) return ncclUnhandledCudaError;
     ncclComm& comm = *(*made = new ncclComm{name, rank, size});
     cudaEventCreateWithFlags(&comm.last_launch, cudaEventDisableTiming);
     return result_of(comm.links.connect(name, rank, size, comm.is_aborted));
@@ -246,6 +261,7 @@ extern "C" {
 // Communicators
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+    SIM_CALL;
     std::random_device random;
     *id = {};
     std::snprintf(id->internal, sizeof id->internal, "%08x%08x", random(), random());
@@ -253,18 +269,22 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+    SIM_CALL;
     return create(comm, id.internal, rank, size);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
+    SIM_CALL;
     return create(comm, id.internal, rank, size);
 }
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int, ncclUniqueId* ids, ncclConfig_t*) {
+    SIM_CALL;
     return create(comm, ids[0].internal, rank, size);
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* comm, ncclConfig_t*) {
+    SIM_CALL;
     using Wish = std::array<int, 3>;
     Wish mine{color, key, parent->rank};
     std::vector<Wish> wishes(parent->size);
@@ -282,18 +302,24 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* co
 }
 
 ncclResult_t ncclCommShrink(ncclComm_t parent, int* excluded, int count, ncclComm_t* comm, ncclConfig_t*, int) {
+    SIM_CALL;
     int before_me = std::count_if(excluded, excluded + count, [&](int rank) { return rank < parent->rank; });
     return create(comm, parent->name + "." + std::to_string(parent->splits++), parent->rank - before_me,
                   parent->size - count);
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    SIM_CALL;
     return comm && cudaEventSynchronize(comm->last_launch) ? ncclUnhandledCudaError : ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommFinalize(comm), ncclCommAbort(comm); }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    SIM_CALL;
+    return ncclCommFinalize(comm), ncclCommAbort(comm);
+}
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    SIM_CALL;
     if (!comm) return ncclSuccess;  // torch's watchdog passes that for one that it has aborted already
     comm->is_aborted = true;
     comm->is_aborted.notify_all();
@@ -303,27 +329,52 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+    SIM_CALL;
     return comm ? (*error = comm->error, ncclSuccess) : ncclInvalidArgument;
 }
 
-ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) { return *size = comm->size, ncclSuccess; }
-ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) { return *rank = comm->rank, ncclSuccess; }
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) {
+    SIM_CALL;
+    return *size = comm->size, ncclSuccess;
+}
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) {
+    SIM_CALL;
+    return *rank = comm->rank, ncclSuccess;
+}
 ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) {
+    SIM_CALL;
     return *handle = buffer, ncclSuccess;
 }
-ncclResult_t ncclCommDeregister(const ncclComm_t, void*) { return ncclSuccess; }
+ncclResult_t ncclCommDeregister(const ncclComm_t, void*) {
+    SIM_CALL;
+    return ncclSuccess;
+}
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void*, ncclDataType_t, ncclScalarResidence_t, ncclComm_t) {
+    SIM_CALL;
     return *op = ncclSum, ncclSuccess;
 }
-ncclResult_t ncclRedOpDestroy(ncclRedOp_t, ncclComm_t) { return ncclSuccess; }
-const char* ncclGetLastError(ncclComm_t) { return ""; }
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t, ncclComm_t) {
+    SIM_CALL;
+    return ncclSuccess;
+}
+const char* ncclGetLastError(ncclComm_t) {
+    SIM_CALL;
+    return last_warning;
+}
 
 // Groups
 
-ncclResult_t ncclGroupStart() { return group_depth++, ncclSuccess; }
-ncclResult_t ncclGroupEnd() { return !group_depth ? ncclInvalidUsage : --group_depth ? ncclSuccess : launch_grouped(); }
+ncclResult_t ncclGroupStart() {
+    SIM_CALL;
+    return group_depth++, ncclSuccess;
+}
+ncclResult_t ncclGroupEnd() {
+    SIM_CALL;
+    return !group_depth ? ncclInvalidUsage : --group_depth ? ncclSuccess : launch_grouped();
+}
 
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* estimate) {
+    SIM_CALL;
     estimate->estimatedTime = 10 * std::exchange(grouped, {}).size();
     return ncclGroupEnd();
 }
@@ -332,44 +383,53 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* estimate) {
 
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
+    SIM_CALL;
     return add({ALL_REDUCE, in, out, count, type, op, 0, comm, stream});
 }
 
 ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
                         ncclComm_t comm, cudaStream_t stream) {
+    SIM_CALL;
     return add({REDUCE, in, out, count, type, op, root, comm, stream});
 }
 
 ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, cudaStream_t stream) {
+    SIM_CALL;
     return add({REDUCE_SCATTER, in, out, count, type, op, 0, comm, stream});
 }
 
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                            cudaStream_t stream) {
+    SIM_CALL;
     return add({BROADCAST, in, out, count, type, ncclSum, root, comm, stream});
 }
 
 ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+    SIM_CALL;
     return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
 
 ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
+    SIM_CALL;
     return add({ALL_GATHER, in, out, count, type, ncclSum, 0, comm, stream});
 }
 
 ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
+    SIM_CALL;
     return add({SEND, in, nullptr, count, type, ncclSum, peer, comm, stream});
 }
 
 ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+    SIM_CALL;
     return add({RECV, nullptr, out, count, type, ncclSum, peer, comm, stream});
 }
 
 ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
                           cudaStream_t stream) {
+    SIM_CALL;
     ncclGroupStart();
     add_for_each_peer({SEND, in, nullptr, count, type, ncclSum, 0, comm, stream});
     add_for_each_peer({RECV, nullptr, out, count, type, ncclSum, 0, comm, stream});
@@ -378,6 +438,7 @@ ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_
 
 ncclResult_t ncclGather(const void* in, void* out, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                         cudaStream_t stream) {
+    SIM_CALL;
     ncclGroupStart();
     ncclSend(in, count, type, root, comm, stream);
     if (comm->rank == root) add_for_each_peer({RECV, nullptr, out, count, type, ncclSum, 0, comm, stream});

@@ -57,15 +57,13 @@ CUstream_st* default_streams[sim::MOST_DEVICES];
 std::atomic<cudaError_t> sticky_error;
 thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
-// CUDA does not survive a fork: in the child of a process that has used it, every call fails.
-[[maybe_unused]] int at_fork = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
-                                              [] {
-                                                  mutex.unlock();
-                                                  for (int device = 0; device < sim::MOST_DEVICES; device++) {
-                                                      if (sim::has_context(device))
-                                                          sticky_error = cudaErrorInitializationError;
-                                                  }
-                                              });
+// CUDA does not survive a fork: in the child of a process that has used it, calls fail.
+void enter_child() {
+    mutex.unlock();
+    if (sim::has_any_context()) sticky_error = cudaErrorInitializationError;
+}
+
+[[maybe_unused]] int at_fork = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, enter_child);
 
 CUstream_st* new_stream(int priority) {
     sim::open_context(sim::current_device());
@@ -185,34 +183,46 @@ extern "C" {
 // Streams. All are non-blocking, as torch's are.
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int priority) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     return *stream = new_stream(priority), cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+    SIM_CAN_FAIL;
     return cudaStreamCreateWithPriority(stream, 0, 0);
 }
-cudaError_t cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
-cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamCreate(cudaStream_t* stream) {
+    SIM_CAN_FAIL;
+    return cudaStreamCreateWithPriority(stream, 0, 0);
+}
+cudaError_t cudaStreamDestroy(cudaStream_t) {
+    SIM_CAN_FAIL;
+    return cudaSuccess;
+}
 
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     return *priority = resolve(stream).priority, cudaSuccess;
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     if (auto error = check_safety(resolve(stream))) return error;
     return resolve(stream).queue.empty() ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     if (auto error = check_safety(resolve(stream))) return error;
     return wait(lock, resolve(stream), resolve(stream).issued);
 }
 
 cudaError_t cudaDeviceSynchronize() {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     sim::open_context(sim::current_device());
     std::vector<std::pair<CUstream_st*, uint64_t>> ends;
@@ -226,27 +236,38 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
+    SIM_CAN_FAIL;
     return sim::enqueue(stream, [=] { function(data); });
 }
 
 cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t function, void* data, unsigned) {
+    SIM_CAN_FAIL;
     return sim::enqueue(stream, [=] { function(stream, cudaSuccess, data); });
 }
 
 // Events
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+    SIM_CAN_FAIL;
     sim::open_context(sim::current_device());
     return *event = new CUevent_st{!(flags & cudaEventDisableTiming)}, cudaSuccess;
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, sim::report(sticky_error); }
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+    SIM_CAN_FAIL;
+    return cudaEventCreateWithFlags(event, 0);
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    SIM_CAN_FAIL;
+    return delete event, sim::report(sticky_error);
+}
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+    SIM_CAN_FAIL;
     return cudaEventRecord(event, stream);
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     CUstream_st& stream = resolve(handle);
     if ((event->capture = stream.capture ? stream.capture->id : 0)) return cudaSuccess;
@@ -258,18 +279,21 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     if (auto error = check_safety(*event)) return error;
     return has_happened(*event) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     if (auto error = check_safety(*event)) return error;
     return event->stream ? wait(lock, *event->stream, event->place) : cudaSuccess;
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t first, cudaEvent_t last) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     if (!first->time || !last->time) return sim::report(cudaErrorInvalidResourceHandle);
     if (!has_happened(*first) || !has_happened(*last)) return cudaErrorNotReady;
@@ -277,6 +301,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t first, cudaEve
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     CUstream_st& stream = resolve(handle);
     if (CUgraph_st* capture = capture_of(*event)) return stream.capture = capture, cudaSuccess;  // it joins the capture
@@ -292,10 +317,12 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
 // Graphs
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+    SIM_CAN_FAIL;
     return std::swap(*mode, thread_mode), cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+    SIM_CAN_FAIL;
     static unsigned long long count = 0;
     Lock lock(mutex);
     resolve(stream).capture = captures.emplace_back(new CUgraph_st{{}, ++count, mode, std::this_thread::get_id()});
@@ -303,6 +330,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     CUgraph_st* capture = resolve(handle).capture;
     if (!capture) return sim::report(cudaErrorIllegalState);
@@ -317,6 +345,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
                                      cudaGraph_t* graph, const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges,
                                      size_t* count) {
+    SIM_CAN_FAIL;
     Lock lock(mutex);
     CUgraph_st* capture = resolve(stream).capture;
     *status = !capture             ? cudaStreamCaptureStatusNone
@@ -331,19 +360,29 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+    SIM_CAN_FAIL;
     return cudaStreamGetCaptureInfo(stream, status);
 }
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
+    SIM_CAN_FAIL;
     return *count = graph->steps.size(), cudaSuccess;
 }
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return delete graph, cudaSuccess; }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    SIM_CAN_FAIL;
+    return delete graph, cudaSuccess;
+}
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+    SIM_CAN_FAIL;
+    return delete graph, cudaSuccess;
+}
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* made, cudaGraph_t graph, unsigned long long) {
+    SIM_CAN_FAIL;
     return *made = new CUgraphExec_st{std::make_shared<std::vector<sim::Step>>(graph->steps)}, cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+    SIM_CAN_FAIL;
     return sim::enqueue(stream, [steps = graph->steps] {
         for (const sim::Step& step : *steps) {
             if (step) step();
