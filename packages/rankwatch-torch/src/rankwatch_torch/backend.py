@@ -183,7 +183,7 @@ class TorchBackend(Backend):
         return torch.tensor(values).to(_device(device), _dtype(dtype))
 
     def to_numpy(self, tensor: Any) -> Any:
-        return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+        return (tensor.cpu().float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _dtype(name: str) -> torch.dtype:
