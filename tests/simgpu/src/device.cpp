@@ -15,7 +15,6 @@
 namespace {
 
 constexpr size_t MEMORY = size_t(16) << 30;
-constexpr int VERSION = 13000;
 
 struct Block {
     size_t size;
@@ -93,11 +92,11 @@ cudaError_t cudaPeekAtLastError() {
 }
 cudaError_t cudaDriverGetVersion(int* version) {
     SIM_CAN_FAIL;
-    return *version = VERSION, cudaSuccess;
+    return *version = CUDART_VERSION, cudaSuccess;
 }
 cudaError_t cudaRuntimeGetVersion(int* version) {
     SIM_CAN_FAIL;
-    return *version = VERSION, cudaSuccess;
+    return *version = CUDART_VERSION, cudaSuccess;
 }
 cudaError_t cudaGetDeviceCount(int* count) {
     SIM_CAN_FAIL;

@@ -1,4 +1,4 @@
-// Kernel launches. A kernel takes its place in the stream and does nothing, but for three that are known by name.
+// Kernel launches. A kernel takes its place in the stream and does nothing, but for four that are known by name.
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -21,6 +21,16 @@ struct Launch {
 thread_local std::vector<Launch> launches;
 std::mutex names_lock;
 auto& names = *new std::unordered_map<const void*, const char*>;
+
+// The argument of an int64 reduction: ReduceOp in ATen/native/cuda/Reduce.cuh, as far as it is read.
+struct Reduction {
+    int64_t ops, identity;
+    int element_size, inputs, outputs, tuning[13];
+    int input_dimensions;
+    uint32_t input_sizes[25][3], input_strides[25], output_calculator[126];
+    const char* source;
+    int64_t* destination;
+};
 
 template <class T>
 T argument(void** arguments, int place) {
@@ -52,6 +62,18 @@ sim::Step behaviour(std::string_view name, void** arguments) {
     if (size_t size = width_after(name, "_assert_async_cuda_kernelI")) {  // torch._assert_async(tensor)
         return [size, value = argument<const char*>(arguments, 0)] {
             if (std::all_of(value, value + size, std::logical_not())) sim::raise_fault(cudaErrorAssert);
+        };
+    }
+    if (name.find("8ReduceOpIlNS0_14func_wrapper_tIlNS0_13MaxNanFunctor") != name.npos) {  // max() of an int64 vector
+        auto reduction = argument<Reduction>(arguments, 0);
+        if (reduction.outputs != 1 || reduction.input_dimensions != 1) return {};
+        return [reduction] {
+            int64_t most = reduction.identity;
+            for (size_t place = 0; place < size_t(reduction.inputs); place++) {
+                const char* value = reduction.source + place * reduction.input_strides[0];
+                most = std::max(most, *reinterpret_cast<const int64_t*>(value));
+            }
+            *reduction.destination = most;
         };
     }
     size_t size = width_after(name, "11FillFunctorI");

@@ -445,4 +445,50 @@ ncclResult_t ncclGather(const void* in, void* out, size_t count, ncclDataType_t 
     return ncclGroupEnd();
 }
 
+// The same with a configuration, which only tunes a call
+
+#ifdef NCCL_COLLCONFIG_INITIALIZER
+ncclResult_t ncclAllReduceConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclAllReduce(in, out, count, type, op, comm, stream);
+}
+
+ncclResult_t ncclReduceConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                              ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclReduce(in, out, count, type, op, root, comm, stream);
+}
+
+ncclResult_t ncclReduceScatterConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                     ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclReduceScatter(in, out, count, type, op, comm, stream);
+}
+
+ncclResult_t ncclBroadcastConfig(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclBroadcast(in, out, count, type, root, comm, stream);
+}
+
+ncclResult_t ncclAllGatherConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclAllGather(in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclAlltoAllConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclAlltoAll(in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclGatherConfig(const void* in, void* out, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                              cudaStream_t stream, const ncclCollConfig_t*) {
+    SIM_CALL;
+    return ncclGather(in, out, count, type, root, comm, stream);
+}
+#endif
+
 }  // extern "C"

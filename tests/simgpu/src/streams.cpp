@@ -18,16 +18,23 @@
 using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 
+// Its destructor runs on a thread of its own, as in CUDA, once no graph holds it and its creator has let go.
+struct CUuserObject_st {
+    std::shared_ptr<void> data;
+    std::atomic<unsigned> references;  // those that no graph owns
+};
+
 struct CUgraph_st {
     std::vector<sim::Step> steps;  // of all its streams, in the order of capture
     unsigned long long id;
     cudaStreamCaptureMode mode;
     std::thread::id thread;
     bool is_broken = false;
+    std::vector<std::shared_ptr<void>> user_objects;
 };
 
 struct CUgraphExec_st {
-    std::shared_ptr<std::vector<sim::Step>> steps;
+    std::shared_ptr<const CUgraph_st> graph;
 };
 
 struct CUstream_st {
@@ -343,7 +350,10 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
-                                     cudaGraph_t* graph, const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges,
+                                     cudaGraph_t* graph, const cudaGraphNode_t** nodes,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** edges,
+#endif
                                      size_t* count) {
     SIM_CAN_FAIL;
     Lock lock(mutex);
@@ -354,7 +364,9 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
     if (id && capture) *id = capture->id;
     if (graph) *graph = capture;
     if (nodes) *nodes = nullptr;
+#if CUDART_VERSION >= 13000
     if (edges) *edges = nullptr;
+#endif
     if (count) *count = 0;
     return cudaSuccess;
 }
@@ -378,16 +390,40 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* made, cudaGraph_t graph, unsigned long long) {
     SIM_CAN_FAIL;
-    return *made = new CUgraphExec_st{std::make_shared<std::vector<sim::Step>>(graph->steps)}, cudaSuccess;
+    return *made = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)}, cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* made, cudaGraph_t graph, unsigned long long flags) {
+    SIM_CAN_FAIL;
+    return cudaGraphInstantiateWithFlags(made, graph, flags);
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     SIM_CAN_FAIL;
-    return sim::enqueue(stream, [steps = graph->steps] {
-        for (const sim::Step& step : *steps) {
+    return sim::enqueue(stream, [graph = graph->graph] {
+        for (const sim::Step& step : graph->steps) {
             if (step) step();
         }
     });
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* made, void* data, cudaHostFn_t destroy, unsigned count, unsigned) {
+    SIM_CAN_FAIL;
+    auto destroy_later = [destroy](void* data) { std::thread(destroy, data).detach(); };
+    return *made = new CUuserObject_st{{data, destroy_later}, count}, cudaSuccess;
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) {
+    SIM_CAN_FAIL;
+    if (!(object->references -= count)) delete object;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count, unsigned flags) {
+    SIM_CAN_FAIL;
+    Lock lock(mutex);
+    graph->user_objects.push_back(object->data);
+    return flags & cudaGraphUserObjectMove ? cudaUserObjectRelease(object, count) : cudaSuccess;
 }
 
 }  // extern "C"
