@@ -37,6 +37,7 @@ def transports() -> dict[str, str]:
 
 class TorchBackend(Backend):
     instrumented = True
+    connects_whole_group = ("cuda",) if private.has_nccl2() else ()
 
     def __init__(self) -> None:
         self._default: Callable[[], Any] | None = None
@@ -133,8 +134,9 @@ class TorchBackend(Backend):
             store.set_timeout(timeout)
             if group.is_world and not dist.is_initialized():
                 config = ",".join(map(":".join, devices.items())) if len(devices) > 1 else devices["cpu"]
-                size = len(group.members)
-                dist.init_process_group(config, store=store, rank=group.rank, world_size=size, timeout=timeout)
+                options = private.nccl_options() if "cuda" in devices and private.has_nccl2() else None
+                place = {"rank": group.rank, "world_size": len(group.members)}
+                dist.init_process_group(config, store=store, timeout=timeout, pg_options=options, **place)
                 self.is_alive()
                 return TorchConnection(dist.group.WORLD, devices, self._destroy_world)
             name = f"rankwatch-{group.key}"

@@ -47,6 +47,9 @@ class TorchConnection(Connection):
         self._on_nccl[""] = not self._has_gloo
         self._device: torch.device | None = None
         self._helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._chooses_gpu = destroy is not None and "cuda" in transports and private.has_nccl2()
+        if self._chooses_gpu:  # for now, as `native` may be used before the first call names a GPU
+            private.bind_group(group, _likely_gpu())
 
     @property
     def native(self) -> Any:
@@ -121,6 +124,9 @@ class TorchConnection(Connection):
             for tensor in (request.input, request.output):
                 if tensor is not None and tensor.device != device:
                     raise InvalidArgument(f"{request.op}: its tensors are on {device} and {tensor.device}")
+        if self._chooses_gpu:
+            self._chooses_gpu = False
+            private.bind_group(self.native, device)
         return device
 
     def _run_on_device(self, group: Any, request: Request) -> Work:
@@ -156,6 +162,12 @@ class TorchConnection(Connection):
 
     def _parts(self, whole: torch.Tensor | None, request: Request) -> list[Sequence[torch.Tensor]]:
         return [] if whole is None else [_flat(whole, request).split_with_sizes([request.count] * self._size)]
+
+
+def _likely_gpu() -> torch.device:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return streams.default_device()
+    return torch.device("cuda", dist.get_node_local_rank(fallback_rank=0) % torch.cuda.device_count())
 
 
 def _queued(work: Any, device: torch.device, sync: bool) -> Work:

@@ -68,6 +68,24 @@ class _Names(dict[Any, str]):
         return str(group.group_name)
 
 
+def has_nccl2() -> bool:
+    """Whether `nccl` means `nccl2`, which by default connects a group at its creation, on a GPU that it guesses."""
+    return hasattr(c10d, "ProcessGroupNCCL") and hasattr(c10d.ProcessGroupNCCL.Options, "lazy_init")
+
+
+def nccl_options() -> Any:
+    """For a group whose communicator is made at its first call."""
+    options = c10d.ProcessGroupNCCL.Options()
+    if has_nccl2():
+        options.lazy_init = True
+    return options
+
+
+def bind_group(group: Any, device: torch.device) -> None:
+    """Choose the one GPU that `nccl2` serves. It holds from the group's first call on."""
+    group.bound_device_id = group._get_backend(device).bound_device_id = device
+
+
 def make_group(
     store: Any,
     name: str,
@@ -86,7 +104,7 @@ def make_group(
             kind, backend = kinds.GLOO, dist.ProcessGroupGloo(*place, timeout=timeout)
             backend.options.global_ranks_in_group, backend.options.group_name = list(members), name
         else:
-            options = dist.ProcessGroupNCCL.Options()
+            options = nccl_options()
             options.global_ranks_in_group, options.group_name, options._timeout = list(members), name, timeout
             kind, backend = kinds.NCCL, dist.ProcessGroupNCCL(*place, options)
         group._register_backend(torch.device(device), kind, backend)

@@ -209,6 +209,8 @@ class Backend(ABC):
 
     instrumented = False
     """Whether an adapter records the calls that this backend makes, so that the core must not."""
+    connects_whole_group: tuple[str, ...] = ()
+    """The types of device on which a group's first call needs every member, even if it is a single message."""
 
     @abstractmethod
     def place(self) -> Place:

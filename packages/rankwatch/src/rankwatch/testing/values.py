@@ -167,7 +167,8 @@ def check_op(op: str, stage: Stage) -> None:
     if op == "all_to_all":
         trials += [Trial(group, stage.device, op, trial.dtype, "", trial.shape, uneven=True) for trial in trials]
     if trials:
-        group.connect()  # a message does not involve every member
+        # A message does not involve every member.
+        group.connect(stage.device if stage.device in group.backend.connects_whole_group else None)
     for trial in trials:
         _run(stage, trial)
     for trial in refused:
