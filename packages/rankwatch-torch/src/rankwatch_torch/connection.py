@@ -33,6 +33,8 @@ _OPTIONS = {
     "barrier": "BarrierOptions",
 }
 _UNUSED_TAG = 1 << 30
+_GLOO_MAY_ONLY_SUM = torch.__version__ < "2.11"
+"""On 2.8 gloo's reduce_scatter sums, whatever the reduce op. On 2.11 it does not."""
 
 
 class TorchConnection(Connection):
@@ -158,10 +160,24 @@ class TorchConnection(Connection):
         output, input = _flat(output, request), _flat(input, request)
         if op == "all_to_all":
             return private.all_to_all(group, output, input, request.recv_splits, request.send_splits, options)
+        if op == "reduce_scatter" and _GLOO_MAY_ONLY_SUM and not on_nccl and request.reduce_op != "sum":
+            whole, options = input.clone(), _options("all_reduce", request.reduce_op, -1, False, timeout)
+            return _CopyAfter(group.allreduce([whole], options), output, whole.tensor_split(self._size)[self._rank])
         return (private.all_gather if op == "all_gather" else private.reduce_scatter)(group, output, input, options)
 
     def _parts(self, whole: torch.Tensor | None, request: Request) -> list[Sequence[torch.Tensor]]:
         return [] if whole is None else [_flat(whole, request).split_with_sizes([request.count] * self._size)]
+
+
+class _CopyAfter:
+    """A call on gloo, and a copy of a part of its result at the end of the wait."""
+
+    def __init__(self, work: Any, output: torch.Tensor, part: torch.Tensor) -> None:
+        self._work, self._output, self._part = work, output, part
+
+    def wait(self, timeout: timedelta) -> None:
+        self._work.wait(timeout)
+        self._output.copy_(self._part)
 
 
 def _likely_gpu() -> torch.device:
