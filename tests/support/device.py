@@ -1,42 +1,35 @@
-"""A GPU or its stand-in, as a job's second argument says: nccl or standin."""
+"""What a job needs to run on GPUs, real or simulated, however few there are."""
 
 import contextlib
 import os
-import sys
 
-import standin
 import torch
 
-REAL = sys.argv[2] == "nccl"
-synchronize = torch.cuda.synchronize if REAL else standin.synchronize
+# NCCL refuses two ranks of one host on one GPU. With these and an NCCL_HOSTID of its own, each rank passes for a host.
+SHARED_GPU = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def set_up():
+    """Give this rank a GPU, and make that the default device."""
+    rank = int(os.environ["RANK"])
+    if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+        os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank-{rank}")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.set_default_device("cuda")
 
 
 def compute(seconds):
-    if REAL:
-        torch.cuda._sleep(int(seconds * 1.5e9))
-    else:
-        standin.compute(seconds)
+    """Keep the current stream busy for about so long."""
+    torch.cuda._sleep(int(seconds * 1.5e9))
+
+
+def synchronize():
+    """Wait for the current stream, as `.item()` does, and not for the whole device."""
+    torch.cuda.current_stream().synchronize()
 
 
 @contextlib.contextmanager
 def captured():
     graph = torch.cuda.CUDAGraph()
-    if REAL:
-        with torch.cuda.graph(graph):
-            yield graph
-    else:
-        graph.capture_begin()
+    with torch.cuda.graph(graph):
         yield graph
-        graph.capture_end()
-
-
-def set_up():
-    if REAL:
-        rank = int(os.environ["RANK"])
-        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
-            # NCCL refuses two ranks of one host on one GPU.
-            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        torch.set_default_device("cuda")
-    else:
-        standin.install()

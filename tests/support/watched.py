@@ -23,6 +23,11 @@ def torchrun(ranks, *arguments, python=sys.executable):
     return [str(python), "-m", "torch.distributed.run", *flags, *map(str, arguments)]
 
 
+def torchrun_as_hosts(ranks):
+    """A launcher for a whole command. To NCCL each rank is on a host of its own, so that they may share a GPU."""
+    return torchrun(ranks, "--no-python", "sh", "-c", 'NCCL_HOSTID=rank-$RANK exec "$@"', "sh")
+
+
 def forked(ranks, *arguments):
     """Starts three times as fast as torchrun, as torch is imported once."""
     return [sys.executable, str(SUPPORT / "fork_launcher.py"), str(ranks), *map(str, arguments)]

@@ -2,7 +2,8 @@ from typing import ClassVar
 
 import pytest
 import torch
-from watched import assert_documented
+from device import SHARED_GPU
+from watched import assert_documented, torchrun_as_hosts
 
 from rankwatch.testing import Conformance
 
@@ -17,12 +18,8 @@ class TestGloo(Conformance):
 class TestNccl(Conformance):
     backend = "torch"
     device = "cuda"
-    environment: ClassVar = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    # The ranks share the first GPU. NCCL refuses two ranks of one host on one GPU, so each passes for a host.
-    launcher = (
-        *("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "{ranks}", "--no-python"),
-        *("sh", "-c", 'NCCL_HOSTID=rank-$RANK exec "$@"', "sh"),
-    )
+    environment: ClassVar = {"GLOO_SOCKET_IFNAME": "lo", **SHARED_GPU}
+    launcher = torchrun_as_hosts("{ranks}")  # the ranks share the first GPU
 
 
 def test_support_table_in_the_docs_is_current():

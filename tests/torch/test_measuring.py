@@ -6,15 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from commands import TRACES, assert_all_right, command, needs_traces
-from watched import assert_healthy, forked, torchrun, unwatched, watch
+from device import SHARED_GPU
+from watched import assert_healthy, forked, torchrun, torchrun_as_hosts, unwatched, watch
 
 from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.replay import plan
 
 JOBS = Path(__file__).parent / "jobs"
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-# NCCL refuses two ranks of one host on one GPU.
-GPUS = min(torch.cuda.device_count(), 2)
 
 
 def test_every_collective_is_right_on_gloo(tmp_path):
@@ -54,22 +53,32 @@ def test_trace_of_this_torch_and_the_journal_of_its_job_give_the_same_calls_and_
     assert (replay.status, sum(replay.json["replayed"].values())) == (0, 9)
 
 
+def on_two_gpu_ranks(scratch, name, flags):
+    if torch.cuda.device_count() > 1:
+        return command(scratch, name, f"--backend torch --nproc 2 {flags}")
+    return command(scratch, name, f"--backend torch {flags}", launcher=torchrun_as_hosts(2), env=SHARED_GPU)
+
+
+@pytest.mark.gpu
+@NO_GPU
 def test_events_time_the_stream_and_not_the_host(tmp_path):
+    """A real GPU's clock may be up to twice as fast as `compute` takes it to be."""
     script = (
-        "import standin, torch; standin.install()\n"
-        "torch.cuda.device_count, torch.cuda.set_device, torch.cuda.get_device_name = lambda: 2, int, str\n"
-        "from rankwatch_torch.streams import Gpu\n"
-        "gpu = Gpu(3); first = gpu.event(); standin.compute(0.2); last = gpu.event()\n"
-        "print(gpu.name, last.query(), 0.19 < gpu.seconds(first, last) < 100)"
+        "import device, rankwatch, torch\n"
+        "gpu = rankwatch.init('torch').backend.take_device('cuda', torch.cuda.device_count() + 1)\n"
+        "first = gpu.event(); device.compute(1); last = gpu.event()\n"
+        "print(gpu.name, last.query(), 0.5 < gpu.seconds(first, last) < 100)"
     )
-    assert unwatched(tmp_path, [sys.executable, "-c", script]).out == "cuda:1 1 False True\n"
+    run = unwatched(tmp_path, [sys.executable, "-c", script], env={"RANK": "0", "WORLD_SIZE": "1"})
+    index = 1 % torch.cuda.device_count()
+    assert run.out == f"cuda:{index} {torch.cuda.get_device_name(index)} False True\n"
 
 
 @pytest.mark.gpu
 @NO_GPU
 def test_every_collective_is_right_on_nccl(tmp_path):
-    run = command(tmp_path, "bench", f"--backend torch --nproc {GPUS} --collective all -e 1M -f 64 -d all -o all -n 2")
-    assert_all_right(run, set(COLLECTIVES) - ({"send", "sendrecv"} if GPUS == 1 else set()))
+    run = on_two_gpu_ranks(tmp_path, "bench", "--collective all -e 1M -f 64 -d all -o all -n 2")
+    assert_all_right(run, COLLECTIVES)
     assert run.json["clock"] == "events"
 
 
@@ -77,6 +86,5 @@ def test_every_collective_is_right_on_nccl(tmp_path):
 @NO_GPU
 @needs_traces
 def test_trace_replays_on_nccl(tmp_path):
-    folder = TRACES / ("nccl_resnet_1.0.3" if GPUS == 1 else "gloo_ddp_2rank")
-    run = command(tmp_path, "replay", f"--trace-path {folder} --backend torch --nproc {GPUS}")
+    run = on_two_gpu_ranks(tmp_path, "replay", f"--trace-path {TRACES / 'gloo_ddp_2rank'}")
     assert (run.status, run.json["clock"]) == (0, "events")

@@ -1,4 +1,4 @@
-"""The API's stream rules on NCCL and on its stand-in: api_on_device.py SCENARIO nccl|standin"""
+"""The API's stream rules on NCCL: api_on_device.py SCENARIO"""
 
 import os
 import sys
@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from device import REAL, captured, set_up, synchronize
+from device import captured, set_up, synchronize
 
 import rankwatch
-from rankwatch_torch import backend, streams
 
 
 def connected(group):
-    """NCCL blocks the host while it makes a communicator: one for collectives, and one for each pair."""
-    group.connect(torch.ones(1).device.type)
+    """NCCL blocks the host while it connects: for a group's first collective, and its first batch with each peer."""
+    group.connect("cuda")
     if group.size == 2:
-        (group.recv if group.rank else group.send)(torch.ones(1), 1 - group.rank)
+        peer = 1 - group.rank
+        group.batch([rankwatch.Recv(torch.ones(4), peer), rankwatch.Send(torch.ones(4), peer)])
     synchronize()
     return group
 
@@ -28,7 +28,7 @@ def until(mark):
 
 
 def is_busy():
-    return streams.Mark(torch.ones(1).device).passed() is None
+    return not torch.cuda.current_stream().query()
 
 
 def stream_rules(world):
@@ -57,7 +57,7 @@ def stream_rules(world):
         assert is_busy() and not task.poll()
         Path(f"{group.name}-async").touch()
         task.wait(timeout=60)
-        assert task.poll() and (not REAL or x.tolist() == [4] * 4)
+        assert task.poll() and x.tolist() == [4] * 4
 
         group.batch([rankwatch.Recv(y, 1), rankwatch.Send(x, 1)])
         assert is_busy()
@@ -66,12 +66,13 @@ def stream_rules(world):
         assert Path(f"{group.name}-barrier").exists()
     for _ in range(300):
         world.all_reduce(x)
+    x.fill_(1)
     with captured() as graph:
         world.all_reduce(x)
     for _ in range(3):
         graph.replay()
     world.all_reduce(x)
-    synchronize()
+    assert x.tolist() == [16] * 4
 
 
 def timeout_frees_a_host_that_waits_for_the_device(world):
@@ -105,9 +106,6 @@ def groups_in_another_order(world):
 
 if __name__ == "__main__":
     set_up()
-    if not REAL:
-        backend.transports = lambda: {"cpu": sys.modules["standin"].NAME}
-        streams.default_device = lambda: torch.device("cpu")
     with rankwatch.init("torch") as world:
         globals()[sys.argv[1]](world)
     os.write(1, b"done\n")
