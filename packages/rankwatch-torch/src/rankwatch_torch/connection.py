@@ -33,6 +33,8 @@ _OPTIONS = {
     "barrier": "BarrierOptions",
 }
 _UNUSED_TAG = 1 << 30
+_GLOO_MAY_ONLY_SUM = torch.__version__ < "2.11"
+"""On 2.8 gloo's reduce_scatter sums, whatever the reduce op. On 2.11 it does not."""
 
 
 class TorchConnection(Connection):
@@ -47,6 +49,9 @@ class TorchConnection(Connection):
         self._on_nccl[""] = not self._has_gloo
         self._device: torch.device | None = None
         self._helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._chooses_gpu = destroy is not None and "cuda" in transports and private.has_nccl2()
+        if self._chooses_gpu:  # for now, as `native` may be used before the first call names a GPU
+            private.bind_group(group, _likely_gpu())
 
     @property
     def native(self) -> Any:
@@ -121,6 +126,9 @@ class TorchConnection(Connection):
             for tensor in (request.input, request.output):
                 if tensor is not None and tensor.device != device:
                     raise InvalidArgument(f"{request.op}: its tensors are on {device} and {tensor.device}")
+        if self._chooses_gpu:
+            self._chooses_gpu = False
+            private.bind_group(self.native, device)
         return device
 
     def _run_on_device(self, group: Any, request: Request) -> Work:
@@ -152,10 +160,30 @@ class TorchConnection(Connection):
         output, input = _flat(output, request), _flat(input, request)
         if op == "all_to_all":
             return private.all_to_all(group, output, input, request.recv_splits, request.send_splits, options)
+        if op == "reduce_scatter" and _GLOO_MAY_ONLY_SUM and not on_nccl and request.reduce_op != "sum":
+            whole, options = input.clone(), _options("all_reduce", request.reduce_op, -1, False, timeout)
+            return _CopyAfter(group.allreduce([whole], options), output, whole.tensor_split(self._size)[self._rank])
         return (private.all_gather if op == "all_gather" else private.reduce_scatter)(group, output, input, options)
 
     def _parts(self, whole: torch.Tensor | None, request: Request) -> list[Sequence[torch.Tensor]]:
         return [] if whole is None else [_flat(whole, request).split_with_sizes([request.count] * self._size)]
+
+
+class _CopyAfter:
+    """A call on gloo, and a copy of a part of its result at the end of the wait."""
+
+    def __init__(self, work: Any, output: torch.Tensor, part: torch.Tensor) -> None:
+        self._work, self._output, self._part = work, output, part
+
+    def wait(self, timeout: timedelta) -> None:
+        self._work.wait(timeout)
+        self._output.copy_(self._part)
+
+
+def _likely_gpu() -> torch.device:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return streams.default_device()
+    return torch.device("cuda", dist.get_node_local_rank(fallback_rank=0) % torch.cuda.device_count())
 
 
 def _queued(work: Any, device: torch.device, sync: bool) -> Work:
