@@ -4,6 +4,7 @@ import contextlib
 import os
 
 import torch
+import torch.distributed as dist
 
 # NCCL refuses two ranks of one host on one GPU. With these and an NCCL_HOSTID of its own, each rank passes for a host.
 SHARED_GPU = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
@@ -26,6 +27,18 @@ def compute(seconds):
 def synchronize():
     """Wait for the current stream, as `.item()` does, and not for the whole device."""
     torch.cuda.current_stream().synchronize()
+
+
+def reduce(group=None):
+    dist.all_reduce(torch.ones(4), group=group)
+
+
+def connected(*groups):
+    """NCCL connects at a group's first call, and only then stops blocking the host."""
+    for group in groups:
+        reduce(group)
+        synchronize()
+    return groups
 
 
 @contextlib.contextmanager

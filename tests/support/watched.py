@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from rankwatch.journal.reader import JournalReader
+
 LIMIT = 120
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 SUPPORT = Path(__file__).parent
@@ -137,6 +139,13 @@ def watch(scratch, command, *flags, **options):
 
 def unwatched(scratch, command, **options):
     return watch(scratch, command, watcher=None, **options)
+
+
+def tasks_of(run, rank):
+    attempt = run.folder / "attempts" / "1"
+    reader = JournalReader(attempt, json.loads((attempt / "evidence.json").read_text())["members"][rank]["journal"])
+    reader.read()
+    return reader.ring.tasks
 
 
 def assert_fault(run, cause, culprits, *, proven=True):

@@ -1,38 +1,38 @@
-"""The GPU path, where calls return at once: against the stand-in everywhere, and against NCCL where there is a GPU."""
+"""Verdicts on NCCL, where calls return at once. The GPUs are real or simulated."""
 
+import os
 from pathlib import Path
 
 import pytest
 import torch
-from watched import KILL, assert_fault, assert_healthy, forked, torchrun, watch
+from watched import KILL, assert_fault, assert_healthy, forked, watch
 
 JOB = Path(__file__).parent / "jobs" / "on_device.py"
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SIMULATED = pytest.mark.skipif("SIMGPU" not in os.environ, reason="needs the simulator")
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-@pytest.fixture(params=["standin", pytest.param("nccl", marks=[pytest.mark.gpu, NO_GPU])])
-def run(request, tmp_path):
-    def run(scenario, ranks, stall_after=600):
-        launcher = torchrun if request.param == "nccl" else forked
-        return watch(tmp_path, launcher(ranks, JOB, scenario, request.param), "--stall-after", stall_after, *KILL)
+@pytest.fixture
+def run(tmp_path):
+    def run(scenario, ranks, stall_after=600, **env):
+        return watch(tmp_path, forked(ranks, JOB, scenario), "--stall-after", stall_after, *KILL, env=env)
 
     return run
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        "host_runs_far_ahead",
-        "tags_are_ignored",
-        "batch_receives_first",
-        "batch_overtakes_a_single_message",
-        "split_after_a_group_of_one",
-        "one_rank_estimates_a_call",
-    ],
-)
-@pytest.mark.sampled
-def test_healthy_job_hears_nothing(run, scenario):
-    assert_healthy(run(scenario, 2))
+def test_healthy_job_hears_nothing(run, each_recorder):
+    assert_healthy(run("healthy", 2))
+
+
+def test_group_that_is_split_from_the_world_is_healthy(run):
+    assert_healthy(run("eager_split_after_a_group_of_one", 2))
+
+
+def test_slow_device_is_a_straggler_though_its_host_is_on_time(run):
+    found = run("slow_device", 3)
+    assert (found.status, found.verdict["cause"]) == (0, "none")
+    assert [straggler["rank"] for straggler in found.verdict["stragglers"]] == [1]
 
 
 @pytest.mark.parametrize(
@@ -43,30 +43,45 @@ def test_healthy_job_hears_nothing(run, scenario):
         ("one_replay_fewer", 3, "skipped", [1]),
         ("one_more_backward", 3, "skipped", [0]),
         ("groups_in_another_order", 3, "deadlock", [2]),
+        ("groups_in_another_order_through_a_stream_wait", 3, "deadlock", [2]),
+        ("groups_in_another_order_at_first_use", 3, "deadlock", [2]),
+        ("graphs_in_another_order", 3, "deadlock", [2]),
+        ("call_before_the_backward_of_ddp", 3, "deadlock", [2]),
+        ("call_before_the_backward_of_fsdp", 3, "deadlock", [2]),
         ("both_receive_first", 2, "deadlock", [0, 1]),
         ("raises", 3, "died", [1]),
+        ("device_error_is_raised", 3, "died", [1]),
+        ("device_error_ends_the_watchdog", 3, "died", [1]),
+        pytest.param("nccl_is_out_of_memory", 3, "died", [1], marks=SIMULATED),
     ],
 )
-@pytest.mark.sampled
 def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, cause, culprits):
     assert_fault(run(scenario, ranks), cause, culprits)
 
 
-@pytest.mark.slow
-def test_ranks_that_wait_for_the_device_are_not_called_stalled(run):
-    assert_fault(run("asleep", 3, stall_after=8), "stalled", [1], proven=False)
+def test_python_recorder_proves_a_deadlock_of_streams(run):
+    found = run("groups_in_another_order_through_a_stream_wait", 3, RANKWATCH_RECORDER="python")
+    assert_fault(found, "deadlock", [2])
 
 
-def test_each_replay_counts_once_and_no_event_is_queried_during_the_capture(tmp_path):
-    """The peer's plain calls are the yardstick. NCCL itself wants a call captured on all ranks or none."""
-    assert_healthy(watch(tmp_path, forked(2, JOB, "only_one_rank_uses_a_graph", "standin"), *KILL))
+def test_call_that_goes_to_gloo_on_one_rank_is_a_mismatch(run):
+    assert_fault(run("another_device", 3, stall_after=4), "mismatch", [2], proven=False)
 
 
-@pytest.mark.parametrize("scenario", ["device_error_is_raised", "device_error_aborts_the_watchdog"])
-def test_rank_whose_own_device_faults_is_no_victim(tmp_path, scenario):
-    assert_fault(watch(tmp_path, forked(3, JOB, scenario, "standin"), *KILL), "died", [1])
+@pytest.mark.parametrize(
+    "scenario", ["asleep_while_its_peers_hold_the_gil", "asleep_in_a_capture", "kernel_never_ends"]
+)
+def test_ranks_that_wait_for_the_device_are_not_called_stalled(run, scenario):
+    assert_fault(run(scenario, 3, stall_after=4), "stalled", [1], proven=False)
 
 
-def test_call_that_all_have_started_and_that_never_ends_is_a_transport_fault(tmp_path):
-    run = watch(tmp_path, forked(2, JOB, "cut_link", "standin"), "--stall-after", 3, *KILL)
-    assert_fault(run, "transport", [], proven=False)
+@pytest.mark.parametrize(
+    "env", [{"TORCH_NCCL_BLOCKING_WAIT": "1"}, {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10"}], ids=["wait", "watchdog"]
+)
+def test_victims_that_time_out_first_still_give_the_culprit(run, env):
+    assert_fault(run("asleep", 3, GROUP_TIMEOUT="5", **env), "stalled", [1], proven=False)
+
+
+@SIMULATED
+def test_call_that_all_have_started_and_that_never_ends_is_a_transport_fault(run):
+    assert_fault(run("cut_link", 2, stall_after=3), "transport", [], proven=False)

@@ -1,14 +1,12 @@
 """Every way into c10d reaches the journal, the same way in both recorders, and the job cannot tell."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from watched import assert_healthy, forked, watch
+from watched import assert_healthy, forked, tasks_of, watch
 
 from rankwatch import Call, State
-from rankwatch.journal.reader import JournalReader
 
 JOB = Path(__file__).parent / "jobs" / "recorded.py"
 pytestmark = pytest.mark.usefixtures("built")
@@ -31,10 +29,7 @@ def record_with(scratch, scenario, choice):
     scratch.mkdir()
     run = watch(scratch, forked(2, JOB, scenario), env={"RANKWATCH_RECORDER": choice})
     assert_healthy(run)
-    attempt = run.folder / "attempts" / "1"
-    reader = JournalReader(attempt, json.loads((attempt / "evidence.json").read_text())["members"][1]["journal"])
-    reader.read()
-    first, *tasks, last = reader.ring.tasks
+    first, *tasks, last = tasks_of(run, rank=1)
     assert (first.op, last.op) == ("init", "destroy")
     assert all(str(JOB) in {frame.file for frame in task.stack} for task in tasks)
     return tasks
@@ -89,6 +84,7 @@ def test_compiled_graph_stays_whole_and_each_run_is_recorded_once(tmp_path):
         ("forked_child", ["barrier"]),
         ("tensors_are_freed", ["all_reduce"] * 2),
         ("wrapped_names_behave", ["all_reduce"]),
+        ("held_work_keeps_its_references", ["all_reduce"]),
         ("unwaited_tensors_are_freed", ["all_reduce"] * 2),
     ],
 )

@@ -1,90 +1,66 @@
-"""The same scenarios on NCCL and on its stand-in: on_device.py SCENARIO nccl|standin"""
+"""Jobs on NCCL that are healthy or have one fault: on_device.py SCENARIO"""
 
-import contextlib
 import ctypes
 import sys
 import time
 
-import standin
 import torch
 import torch.distributed as dist
-from device import REAL, captured, compute, set_up, synchronize
+from device import captured, compute, connected, reduce, set_up, synchronize
 from scenario import play
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
-def connected(*groups):
-    """NCCL connects at a group's first call, and only then stops blocking the host."""
-    for group in groups:
-        dist.all_reduce(torch.ones(1), group=group)
-        synchronize()
-    return groups
-
-
 def host_runs_far_ahead(rank):
-    connected(None)
-    compute(3 * rank)
+    compute(2 * rank)
     for step in range(50):
-        dist.all_reduce(torch.ones(4))
+        reduce()
         dist.broadcast(torch.ones(2), step % 2, async_op=True).wait()
-    synchronize()
 
 
 def tags_are_ignored(rank):
     if rank == 0:
         dist.send(torch.ones(4), 1, tag=1)
     else:
-        time.sleep(2)
+        time.sleep(1)
         dist.recv(torch.ones(4), 0, tag=2)
-    synchronize()
 
 
 def batch_receives_first(rank):
-    connected(None)
-    compute(2 * rank)
+    compute(rank)
     ops = [dist.P2POp(dist.irecv, torch.ones(4), 1 - rank), dist.P2POp(dist.isend, torch.ones(4), 1 - rank)]
     for work in dist.batch_isend_irecv(ops):
         work.wait()
-    synchronize()
 
 
-def only_one_rank_uses_a_graph(rank):
-    connected(None)
+def each_replay_counts_once(rank):
+    """A call that was counted at its capture, or at one replay only, would be numbered differently on the two ranks."""
     data = torch.ones(4)
-    if rank == 0:
-        if not REAL:  # torch.cuda.graph drains the device first
-            compute(1)
-        dist.all_reduce(data)
+    graphs = []
+    for _ in range(rank + 1):
         with captured() as graph:
-            time.sleep(1)
+            time.sleep(0.3)
             dist.all_reduce(data)
-    else:
-        dist.all_reduce(data)
-    for _ in range(3):
-        graph.replay() if rank == 0 else dist.all_reduce(data)
+        graphs.append(graph)
+    for step in range(3):
+        graphs[step % len(graphs)].replay()
     dist.broadcast(data, 0)
-    synchronize()
-
-
-def split_after_a_group_of_one(rank):
-    dist.new_group([0])
-    with contextlib.nullcontext() if REAL else standin.able_to_split():
-        group = dist.split_group(split_ranks=[[0, 1]], pg_options=None if REAL else object())
-    compute(2 * rank)
-    dist.all_reduce(torch.ones(4), group=group)
-    if rank == 1:
-        synchronize()
-        time.sleep(1)
-    dist.destroy_process_group(group)
-    connected(None)
 
 
 def one_rank_estimates_a_call(rank):
-    connected(None)
-    if rank == 0:
-        with dist._time_estimator(device=torch.ones(1).device):
+    if rank == 0 and dist.get_backend() == "nccl" and isinstance(dist.group.WORLD._get_backend(DEVICE), LEGACY):
+        with dist._time_estimator(device=DEVICE):
             dist.all_reduce(torch.ones(1000))
-    connected(None)
+
+
+def groups_in_another_order_on_two_streams(rank):
+    groups, streams = connected(dist.new_group(), dist.new_group()), [torch.cuda.Stream(), torch.cuda.Stream()]
+    for place in (rank, 1 - rank):
+        with torch.cuda.stream(streams[place]):
+            reduce(groups[place])
+        time.sleep(1 - rank)
+    torch.cuda.synchronize()
 
 
 def batch_overtakes_a_single_message(rank):
@@ -95,39 +71,52 @@ def batch_overtakes_a_single_message(rank):
             works = [op(data, 1 - rank)] if size == 4 else dist.batch_isend_irecv([dist.P2POp(op, data, 1 - rank)])
             yield from works
 
-    for order in ((4, 8), (8, 4) if rank else (4, 8)):  # the first round connects both communicators
-        for work in list(exchange(order)):
-            work.wait()
-        synchronize()
+    if isinstance(dist.group.WORLD._get_backend(DEVICE), LEGACY):  # nccl2 has one communicator for both
+        for order in ((4, 8), (8, 4) if rank else (4, 8)):  # the first round connects both communicators
+            for work in list(exchange(order)):
+                work.wait()
+            synchronize()
 
 
-def _device_faults(rank, seen_by):
+def healthy(rank):
+    for part in (
+        host_runs_far_ahead,
+        tags_are_ignored,
+        batch_receives_first,
+        each_replay_counts_once,
+        one_rank_estimates_a_call,
+        groups_in_another_order_on_two_streams,
+        batch_overtakes_a_single_message,
+    ):
+        connected(None)
+        part(rank)
     connected(None)
+
+
+def eager_split_after_a_group_of_one(rank):
+    dist.new_group([0])
+    group = dist.split_group(split_ranks=[[0, 1]])
+    compute(rank)
+    reduce(group)
     if rank == 1:
-        compute(600)
-        standin.device_has_faulted = True
-    dist.all_reduce(torch.ones(4))
-    if rank == 1:
-        seen_by()
+        synchronize()
+        time.sleep(1)
+    dist.destroy_process_group(group)
+    connected(None)
+
+
+def slow_device(rank):
+    connected(None)
+    for _ in range(60):
+        compute(0.06 if rank == 1 else 0.005)
+        reduce()
     synchronize()
-
-
-def device_error_is_raised(rank):
-    _device_faults(rank, lambda: time.sleep(1) or standin.Event().query())  # !
-
-
-def device_error_aborts_the_watchdog(rank):
-    def abort_from_a_native_thread():
-        libc = ctypes.CDLL(None)
-        libc.pause(libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.abort, None))  # !
-
-    _device_faults(rank, abort_from_a_native_thread)
 
 
 def extra_call(rank):
     connected(None)
     for step in range(4):
-        dist.all_reduce(torch.ones(4))
+        reduce()
         if (rank, step) == (1, 2):
             dist.broadcast(torch.ones(4), 0)  # !
     synchronize()
@@ -137,6 +126,12 @@ def another_size(rank):
     connected(None)
     dist.all_reduce(torch.ones(5 if rank == 2 else 4))  # !
     synchronize()
+
+
+def another_device(rank):
+    for device in ("cpu", "cuda", "cpu" if rank == 2 else "cuda"):
+        dist.all_reduce(torch.ones(4, device=device))  # !
+        synchronize()
 
 
 def one_replay_fewer(rank):
@@ -166,6 +161,54 @@ def groups_in_another_order(rank):
     synchronize()
 
 
+def groups_in_another_order_through_a_stream_wait(rank):
+    groups, side = connected(dist.new_group(), dist.new_group()), torch.cuda.Stream()
+    first, second = groups[::-1] if rank == 2 else groups
+    with torch.cuda.stream(side):
+        dist.all_reduce(torch.ones(4), group=first)  # !
+    torch.cuda.current_stream().wait_stream(side)
+    dist.all_reduce(torch.ones(4), group=second, async_op=True)  # !
+    torch.cuda.synchronize()
+
+
+def groups_in_another_order_at_first_use(rank):
+    first, second = dist.new_group(), dist.new_group()
+    for group in (second, first) if rank == 2 else (first, second):
+        dist.all_reduce(torch.ones(4), group=group, async_op=True)  # !
+    torch.cuda.synchronize()
+
+
+def graphs_in_another_order(rank):
+    graphs, data = [], torch.ones(4)
+    for group in connected(dist.new_group(), dist.new_group()):
+        with captured() as graph:
+            dist.all_reduce(data, group=group)
+        graphs.append(graph)
+    for graph in graphs[::-1] if rank == 2 else graphs:
+        graph.replay()  # !
+    synchronize()
+
+
+def _call_on_the_other_side_of_a_step(rank, model):
+    (group,) = connected(dist.new_group())
+    for step in range(4):
+        loss = model(torch.ones(2, 4)).sum()
+        if (rank, step) == (2, 3):
+            dist.all_reduce(torch.ones(4), group=group)  # !
+        loss.backward()
+        if (rank, step) != (2, 3):
+            reduce(group)
+        synchronize()
+
+
+def call_before_the_backward_of_ddp(rank):
+    _call_on_the_other_side_of_a_step(rank, DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False))
+
+
+def call_before_the_backward_of_fsdp(rank):
+    _call_on_the_other_side_of_a_step(rank, fully_shard(torch.nn.Linear(4, 6)))
+
+
 def both_receive_first(rank):
     for op in (dist.send, dist.recv) if rank else (dist.recv, dist.send):
         op(torch.ones(4), 1 - rank)
@@ -178,7 +221,34 @@ def asleep(rank):
     connected(None)
     if rank == 1:
         time.sleep(600)  # !
-    dist.all_reduce(torch.ones(4))
+    reduce()
+    synchronize()
+
+
+def asleep_while_its_peers_hold_the_gil(rank):
+    connected(None)
+    if rank == 1:
+        time.sleep(600)  # !
+    reduce()
+    ctypes.PyDLL(None).sleep(600)
+
+
+def asleep_in_a_capture(rank):
+    connected(None)
+    data = torch.ones(4)
+    with captured() as graph:
+        dist.all_reduce(data)
+        if rank == 1:
+            time.sleep(600)  # !
+    graph.replay()
+    synchronize()
+
+
+def kernel_never_ends(rank):
+    connected(None)
+    if rank == 1:
+        compute(600)
+    dist.all_reduce(torch.ones(4))  # !
     synchronize()
 
 
@@ -186,18 +256,46 @@ def raises(rank):
     connected(None)
     if rank == 1:
         raise ValueError("a corrupt sample")  # !
-    dist.all_reduce(torch.ones(4))
+    reduce()
+    synchronize()
+
+
+def _device_faults(rank):
+    connected(None)
+    if rank == 1:
+        compute(0.2)
+        torch._assert_async(torch.zeros(1, dtype=torch.bool))
+
+
+def device_error_is_raised(rank):
+    _device_faults(rank)
+    dist.all_reduce(torch.ones(4))  # !
+    torch.ones(1).item()  # !
+
+
+def device_error_ends_the_watchdog(rank):
+    _device_faults(rank)
+    dist.all_reduce(torch.ones(4), async_op=True)  # !
+    time.sleep(600) if rank == 1 else torch.cuda.synchronize()  # !
+
+
+def nccl_is_out_of_memory(rank):
+    connected(None)
+    if rank == 1:
+        ctypes.CDLL(None).simgpu_nccl_out_of_memory()
+    dist.all_reduce(torch.ones(4))  # !
     synchronize()
 
 
 def cut_link(rank):
     connected(None)
-    standin.link_is_cut = True
+    ctypes.CDLL(None).simgpu_cut_links()
     dist.all_reduce(torch.ones(4))  # !
     synchronize()
 
 
 if __name__ == "__main__":
     set_up()
-    eager = {"device_id": torch.ones(1).device} if REAL and sys.argv[1].startswith("split") else {}
-    play(globals(), "nccl" if REAL else standin.NAME, **eager)
+    DEVICE, LEGACY = torch.ones(1).device, dist.ProcessGroupNCCL
+    backend = "cpu:gloo,cuda:nccl" if sys.argv[1] == "another_device" else "nccl"
+    play(globals(), backend, **({"device_id": DEVICE} if sys.argv[1].startswith("eager") else {}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from rankwatch_torch.record.plans import Plan
 from rankwatch_torch.record.works import on_device
 
 
+def classes() -> list[type]:
+    return list(filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))))
+
+
 class Graphs:
     """Keeps the calls of each capture, and records them as one launch at each replay."""
 
@@ -21,12 +26,16 @@ class Graphs:
         self._streams = Streams(recorder)
         self._calls: weakref.WeakKeyDictionary[Any, list[Plan]] = weakref.WeakKeyDictionary()
         self._capturing: dict[int, list[Plan]] = {}
+        self.on_capture: list[Callable[[], None]] = []
 
     def install(self, patches: Patches) -> None:
-        for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
+        """Captures only. Each recorder observes replays in its own way."""
+        for graph in classes():
             patches.wrap(graph, "capture_begin", self._recorder.around(self._begin))
             patches.wrap(graph, "capture_end", self._recorder.around(self._end))
-            patches.wrap(graph, "replay", self._recorder.around(self._replay))
+
+    def calls_of(self, graph: Any) -> list[Plan]:
+        return [plan for plan in self._calls.get(graph, ()) if plan.handle and self._recorder.is_open(plan.handle)]
 
     def capture(self, plan: Plan) -> None:
         if plan.handle and len(self._capturing) == 1:
@@ -47,10 +56,12 @@ class Graphs:
     def _stop(self, graph: Any) -> None:
         if self._capturing.pop(id(graph), None) is not None:
             self._streams.capture(begins=False)
+            for tell in self.on_capture:
+                tell()
 
-    def _replay(self, graph: Any) -> After | None:
-        recorder = self._recorder
-        calls = [plan for plan in self._calls.get(graph, ()) if plan.handle and recorder.is_open(plan.handle)]
+    def replay(self, graph: Any) -> After | None:
+        """An observer of the graph's method."""
+        recorder, calls = self._recorder, self.calls_of(graph)
         if not calls:
             return None
         if streams.capturing():

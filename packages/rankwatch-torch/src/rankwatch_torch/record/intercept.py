@@ -15,7 +15,7 @@ from rankwatch.record import After, Batches, InFlight, Patches, Record, Recorder
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
-from rankwatch_torch.record import ddp, nccl, ops, plans
+from rankwatch_torch.record import ddp, graphs, nccl, ops, plans
 from rankwatch_torch.record.graphs import Graphs
 from rankwatch_torch.record.plans import Plan, Plans
 from rankwatch_torch.record.works import TorchCall, Works, on_device
@@ -56,6 +56,8 @@ class Kernels:
             patches.wrap(backend, private.END_GROUP, around(functools.partial(self._end_batch, has_work=False)))
         patches.wrap(torch.cuda.Event, "record", around(functools.partial(_on_event, order.record_event)))
         patches.wrap(torch.cuda.Event, "wait", around(functools.partial(_on_event, order.wait_event)))
+        for graph in graphs.classes():
+            patches.wrap(graph, "replay", around(self._graphs.replay))
         self._recorder.each_tick.append(self._failures.poll)
 
     @property

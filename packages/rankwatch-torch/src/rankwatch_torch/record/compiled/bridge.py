@@ -16,7 +16,7 @@ from rankwatch.record import Patches, Recorder
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
-from rankwatch_torch.record import ddp, ops, plans
+from rankwatch_torch.record import ddp, graphs, ops, plans
 from rankwatch_torch.record.graphs import Graphs
 from rankwatch_torch.record.plans import Plans
 
@@ -36,6 +36,7 @@ class CompiledKernels:
         answers: dict[str, Any] = {
             "plan": self._plan,
             "capture": self._graphs.capture,
+            "replayed": self._replayed,
             "is_real": _is_real,
             "is_capturing": streams.capturing,
             "stream_number": streams.number_by_id,
@@ -59,6 +60,7 @@ class CompiledKernels:
             (c10d.ProcessGroup, private.END_BATCH, "end_batch"),
             (torch.cuda.Event, "record", "record_event"),
             (torch.cuda.Event, "wait", "wait_event"),
+            *((graph, "replay", "replay") for graph in graphs.classes()),
         ]
         for backend in private.backends_with(private.START_GROUP, private.END_GROUP):
             methods += [(backend, private.START_GROUP, "start_batch"), (backend, private.END_GROUP, "end_group")]
@@ -68,6 +70,7 @@ class CompiledKernels:
             is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
             patches.replace(owner, name, staticmethod(wrapper.__func__) if is_static else wrapper)
         recorder.on_change.append(self._forget)
+        self._graphs.on_capture.append(self._forget)
         recorder.each_tick.append(module.tidy)
 
     def _forget(self) -> None:
@@ -92,6 +95,11 @@ class CompiledKernels:
         encoded = recorder.encode(plan.handle, plan.backend, plan.call, plan.numbered, plan.shared)
         connect = plans.is_first_use(plan) and recorder.encode(plan.handle, plans.CONNECT, Call("connect"), True, True)
         return plan, encoded, connect or None
+
+    def _replayed(self, graph: Any) -> list[tuple[object, object]]:
+        """The plan and the encoded call of each call in a graph."""
+        encode, calls = self._recorder.encode, self._graphs.calls_of(graph)
+        return [(plan, encode(plan.handle, plan.backend, plan.call, plan.numbered, True)) for plan in calls]
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

@@ -236,6 +236,42 @@ py::object on_event(const Method& method) {
     return result;
 }
 
+// The twin of Graphs.replay.
+py::object replay(const Method& method) {
+    Replayed calls;
+    InFlightRef launch;
+    uint64_t stream = 0;
+    rw::sites::Here here{};
+    auto begin = [&](const PlanRef& plan) {
+        TaskRef first = launch->tasks.empty() ? nullptr : launch->tasks[0];
+        launch->tasks.push_back(writer().begin(plan->encoded, rw::BATCHED, stream, here, {}, first));
+    };
+    harmlessly([&] {
+        if (!method.count || !python->writer || (calls = plans->of_graph(method.args[0]))->empty()) return;
+        py::gil_scoped_release released;
+        OnDevice device(*calls->front());
+        if (device.is_capturing()) return;
+        stream = device.stream, here = rw::sites::here();
+        (launch = std::make_shared<InFlight>())->plan = calls->front();
+        begin(calls->front());
+    });
+    if (!calls || calls->empty()) return method.call();
+    py::object result = observed([&] { return method.call(); }, [&](py::handle error) {
+        if (launch) launch->fail(error);
+    });
+    harmlessly([&] {
+        if (!launch) {
+            for (const PlanRef& plan : *calls) ask("capture", py::handle(plan->python.get()));
+            return;
+        }
+        py::gil_scoped_release released;
+        OnDevice device(*calls->front());
+        std::for_each(calls->begin() + 1, calls->end(), begin);
+        works->launched(launch, {}, true);
+    });
+    return result;
+}
+
 template <py::object (*wrapper)(const Method&)>
 PyObject* entry(PyObject* original, PyObject* const* args, Py_ssize_t count, PyObject* names) try {
     return wrapper({original, args, count, names}).release().ptr();
@@ -255,6 +291,7 @@ py::object wrap(const std::string& kind, py::object original, const std::string&
         {"start_batch", entry<start_batch>},
         {"end_batch", entry<end_batch<true>>},
         {"end_group", entry<end_batch<false>>},
+        {"replay", entry<replay>},
         {"record_event", entry<on_event<&rw::TaskWriter::record_event>>},
         {"wait_event", entry<on_event<&rw::TaskWriter::wait_event>>},
     };

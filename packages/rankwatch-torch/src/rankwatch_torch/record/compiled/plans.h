@@ -16,6 +16,7 @@ struct Plan {
     std::atomic<bool> has_future = true;
 };
 using PlanRef = std::shared_ptr<Plan>;
+using Replayed = std::shared_ptr<const std::vector<PlanRef>>;
 
 // The twin of nccl.Failures. A weak reference to a backend would put off its destructor; one to a group does not.
 class GroupFailure final : public rw::Probe {
@@ -59,7 +60,18 @@ public:
         return known.plan;
     }
 
+    // The calls that a replay of this graph sends. It needs the GIL.
+    Replayed of_graph(py::handle graph) {
+        if (auto found = graphs_.find(graph.ptr()); found != graphs_.end()) return found->second;
+        std::vector<PlanRef> calls;
+        py::object answer = ask("replayed", graph);
+        for (py::handle call : answer.is_none() ? py::list() : py::list(answer)) calls.push_back(from_python(call[py::int_(0)], call[py::int_(1)], false));
+        return graphs_[graph.ptr()] = std::make_shared<const std::vector<PlanRef>>(std::move(calls));
+    }
+
+    // It needs the GIL.
     void forget() {
+        std::exchange(graphs_, {});
         Map dropped;
         Lock lock(mutex_);
         dropped.swap(plans_), splits_ = 0, generation_++;
@@ -106,6 +118,12 @@ private:
         return made;
     }
 
+    static PlanRef from_python(py::object said, py::object encoded, bool is_message) {
+        auto is = [&](const char* name) { return said.attr(name).cast<bool>(); };
+        return PlanRef(new Plan{share(said), share(encoded), rw::TaskWriter::read(encoded.ptr()), said.attr("device").cast<c10::Device>(), is("is_on_host"),
+                                is("is_timed"), is("is_on_nccl"), is("is_synchronous"), is("has_result"), is("wait_blocks"), is_message});
+    }
+
     static PlanRef make(const Arguments& given, const Group& group, std::optional<rw::EncodedCall>& connect, bool& is_lasting) {
         rw::Gil gil;
         const Arguments::Fixed& fixed = given.fixed;
@@ -118,9 +136,7 @@ private:
         py::object said = parts[0], encoded = parts[1], connecting = parts[2];
         if (said.is_none()) return {};  // it may be recorded later, once its world is known
         if (!connecting.is_none()) connect = rw::TaskWriter::read(connecting.ptr());
-        auto is = [&](const char* name) { return said.attr(name).cast<bool>(); };
-        PlanRef plan(new Plan{share(said), share(encoded), rw::TaskWriter::read(encoded.ptr()), device, is("is_on_host"), is("is_timed"),
-                              is("is_on_nccl"), is("is_synchronous"), is("has_result"), is("wait_blocks"), fixed.peer >= 0});
+        PlanRef plan = from_python(said, encoded, fixed.peer >= 0);
         if (plan->is_on_nccl && plan->encoded.group) writer().watch_group(plan->encoded.group, std::make_unique<GroupFailure>(group, device.type()));
         writer().count_notes();
         return is_lasting = true, plan;
@@ -128,6 +144,7 @@ private:
 
     std::mutex mutex_;
     Map plans_;
+    std::unordered_map<PyObject*, Replayed> graphs_;  // the GIL guards it. A graph at an old address is captured first
     std::map<std::pair<c10::StreamId, c10::DeviceIndex>, uint64_t> streams_;
     uint64_t generation_ = 0;
     size_t splits_ = 0;  // in the plans: each list is as long as its group, and may never come again
