@@ -10,6 +10,9 @@ from stream_simulation import STREAMS, Item, Kernel, Launch, StreamSimulation, S
 
 from rankwatch import Call
 from rankwatch.record import cuda
+from rankwatch.tools import judge
+from rankwatch.watch.cluster import excerpts
+from rankwatch.watch.cluster.detail import Packer, Unpacker
 
 pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 8))))
 
@@ -37,6 +40,14 @@ class Case:
         self.simulation = StreamSimulation(self._folder, self.random, self.programs, use, is_eager=self._is_eager)
         return list(self.simulation.run())
 
+    def verdict_by_the_clock(self):
+        """It must be the same from what other nodes' watchers would send."""
+        verdict, snapshot = self.simulation.wait(STALL_AFTER), self.simulation.finding().snapshot
+        sent = Unpacker().unpack(Packer().pack(excerpts.detail(snapshot, (), timed=False)), 0.0).states
+        judged = judge(replace(snapshot, ranks={state.rank: state for state in sent}))
+        assert (judged.cause, judged.culprits, judged.proven) == (verdict.cause, verdict.culprits, verdict.proven)
+        return verdict
+
 
 @pytest.fixture
 def case(tmp_path, seed, monkeypatch, each_recorder):
@@ -54,7 +65,7 @@ def test_correct_program_gets_no_verdict(case):
 def test_rank_that_is_held_up_is_named_by_the_clock_and_nothing_is_proven(case, hold_up):
     case.inject(hold_up)
     assert {verdict.cause for verdict in case.run()} == {"none"}
-    verdict = case.simulation.wait(STALL_AFTER)
+    verdict = case.verdict_by_the_clock()
     assert (verdict.cause, verdict.culprits, verdict.proven) == ("stalled", (case.culprit,), False)
 
 
@@ -92,5 +103,5 @@ def test_two_groups_in_another_order_get_their_rank_and_never_the_transport(case
         program[-1:-1] = [first, between, replace(second, stream=1)]
     verdicts = case.run()
     assert verdicts[-1].proven == proven
-    verdict = case.simulation.wait(STALL_AFTER)
+    verdict = case.verdict_by_the_clock()
     assert (verdict.cause, verdict.culprits, verdict.proven) == ("deadlock", (case.culprit,), proven)

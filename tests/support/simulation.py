@@ -121,8 +121,11 @@ class Simulation:
             self.now += 1.0 if quiet else 0.0
 
     def judge(self):
+        return self.finding().verdict
+
+    def finding(self):
         evidence = Evidence(len(self.ranks), tuple(rank.seen for rank in self.ranks), self.now, STALL_AFTER)
-        return weigh(evidence, {rank.reader.name: rank.reader for rank in self.ranks}, _SOURCES, RULES).verdict
+        return weigh(evidence, {rank.reader.name: rank.reader for rank in self.ranks}, _SOURCES, RULES)
 
     def wait(self, seconds):
         self.now += seconds

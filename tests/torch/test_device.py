@@ -79,7 +79,7 @@ def test_ranks_that_wait_for_the_device_are_not_called_stalled(run, scenario):
     "env", [{"TORCH_NCCL_BLOCKING_WAIT": "1"}, {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10"}], ids=["wait", "watchdog"]
 )
 def test_victims_that_time_out_first_still_give_the_culprit(run, env):
-    assert_fault(run("asleep", 3, GROUP_TIMEOUT="5", **env), "stalled", [1], proven=False)
+    assert_fault(run("asleep_before_a_wait", 3, GROUP_TIMEOUT="5", **env), "stalled", [1], proven=False)
 
 
 @SIMULATED

@@ -1,14 +1,17 @@
 """Every way into c10d reaches the journal, the same way in both recorders, and the job cannot tell."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from watched import assert_healthy, forked, tasks_of, watch
 
 from rankwatch import Call, State
 
 JOB = Path(__file__).parent / "jobs" / "recorded.py"
+NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = pytest.mark.usefixtures("built")
 
 
@@ -106,6 +109,16 @@ def test_labels_subclasses_and_a_handled_exception_reach_the_record(tmp_path):
 
 def test_plain_call_runs_no_python_of_the_compiled_recorder(tmp_path):
     assert len(record_with(tmp_path / "run", "no_python_runs", "compiled")) > 20
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, NEEDS_A_GPU])])
+def test_running_job_switches_to_the_compiled_recorder_and_no_call_is_lost(tmp_path, backend):
+    (tmp_path / "cache").mkdir()
+    env = {"RANKWATCH_RECORDER": "auto", "RANKWATCH_CACHE": str(tmp_path / "cache"), "CXX": "false"}
+    run = watch(tmp_path, forked(2, JOB.with_name("switched.py"), os.environ["RANKWATCH_CACHE"], backend), env=env)
+    assert_healthy(run)
+    calls = [task for task in tasks_of(run, rank=1) if task.backend == backend and task.op == "all_reduce"]
+    assert len(calls) == 60 and all(task.state is State.FINISHED for task in calls[:-2])
 
 
 def test_calls_that_other_threads_wait_for_are_all_seen_to_end(tmp_path, each_recorder):

@@ -217,11 +217,11 @@ def both_receive_first(rank):
     synchronize()
 
 
-def asleep(rank):
+def asleep_before_a_wait(rank):
     connected(None)
     if rank == 1:
         time.sleep(600)  # !
-    reduce()
+    dist.all_reduce(torch.ones(4), async_op=True).wait()
     synchronize()
 
 

@@ -144,8 +144,9 @@ def many_in_flight_on_two_threads(rank):
 
 def held_work_keeps_its_references(rank):
     """The recorder's ticks look at a call that stays open."""
-    time.sleep(rank)
+    time.sleep(2 * rank)
     work = dist.all_reduce(torch.ones(1), async_op=True)
+    time.sleep(0.8 * (1 - rank))  # the Python recorder holds it until a tick
     references = sys.getrefcount(work)
     time.sleep(0.8 * (1 - rank))
     assert rank or sys.getrefcount(work) == references
