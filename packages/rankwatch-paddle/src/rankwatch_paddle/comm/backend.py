@@ -154,7 +154,10 @@ class PaddleBackend(Backend):
         return bool(first and second and -second < other.data_ptr() - one.data_ptr() < first)
 
     def allocate(self, count: int, dtype: str, device: str) -> Any:
-        return paddle.zeros([count], _dtype(dtype), device=_place(device))
+        try:
+            return paddle.zeros([count], _dtype(dtype), device=_place(device))
+        except TypeError:  # Paddle 3.0 takes no device
+            return paddle.to_tensor(paddle.zeros([count], _dtype(dtype)), place=_place(device))
 
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:
         return paddle.to_tensor(values, _dtype(dtype), _place(device))
