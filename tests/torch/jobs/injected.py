@@ -12,6 +12,10 @@ simgpu = ctypes.CDLL(None)
 UNKNOWN = 999
 
 
+class UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_char * 128),)
+
+
 def failure_is_returned_and_is_the_last_error_once():
     event, elapsed = ctypes.c_void_p(), ctypes.c_float()
     for name, arguments in {
@@ -47,15 +51,19 @@ def call_in_a_forked_child_is_logged():
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3  # cudaErrorInitializationError
 
 
-def nccl_runs_out_of_memory_at_creation_and_at_a_launch():
-    tensor = torch.ones(4, device="cuda")
-    simgpu.simgpu_nccl_out_of_memory()
-    with pytest.raises(RuntimeError, match="Failed to CUDA calloc"):
-        dist.all_reduce(tensor, group=dist.new_group())
-    dist.all_reduce(tensor, group=(group := dist.new_group()))
-    simgpu.simgpu_nccl_out_of_memory()
-    with pytest.raises(RuntimeError, match="Cuda failure 2 'out of memory'"):
-        dist.all_reduce(tensor, group=group)
+def nccl_runs_out_of_memory_once_at_creation_and_at_a_launch():
+    """Without torch, whose releases differ in what such an error aborts."""
+    unique, comm, data = UniqueId(), ctypes.c_void_p(), ctypes.byref(ctypes.c_int8())
+    simgpu.ncclGetUniqueId(ctypes.byref(unique))
+    simgpu.ncclGetLastError.restype = ctypes.c_char_p
+    for call, arguments, text in (
+        (simgpu.ncclCommInitRank, (ctypes.byref(comm), 1, unique, 0), b"Failed to CUDA calloc 10485760 bytes"),
+        (simgpu.ncclAllReduce, (data, data, ctypes.c_size_t(1), 0, 0, comm, None), b"Cuda failure 2 'out of memory'"),
+    ):
+        simgpu.simgpu_nccl_out_of_memory()
+        assert (call(*arguments), simgpu.ncclGetLastError(None)) == (1, text)  # ncclUnhandledCudaError
+        assert call(*arguments) == 0
+    torch.cuda.synchronize()
 
 
 def cut_holds_later_launches_until_the_abort():
@@ -78,7 +86,7 @@ CHECKS = (
     failure_spares_torch_by_choice,
     function_that_cannot_fail_is_refused,
     call_in_a_forked_child_is_logged,
-    nccl_runs_out_of_memory_at_creation_and_at_a_launch,
+    nccl_runs_out_of_memory_once_at_creation_and_at_a_launch,
     cut_holds_later_launches_until_the_abort,
 )
 
