@@ -91,8 +91,9 @@ def test_unwatched(tmp_path, scenario, done):
 
 def test_process_exits_though_a_call_never_ends():
     job = run_ranks(2, [str(JOB), "exits_with_calls_that_never_end"], environment=environment(), timeout=60)
-    said = [line for line in job.output.splitlines() if not line.startswith("[Gloo] Rank ")]  # torch 2.8's own
-    assert (job.statuses, said) == ((0, 0), ["done", "done"])
+    before, _, after = job.output.partition("done\n")
+    assert (job.statuses, after) == ((0, 0), "done\n")
+    assert not before or before.startswith("[Gloo] Rank ")  # torch 2.8 reports each connection
 
 
 @pytest.mark.parametrize(
