@@ -1,4 +1,6 @@
-"""overhead.py [gloo|nccl|paddle] [calls|steps|start]...: what recording adds, beside Flight Recorder and nothing.
+"""overhead.py [gloo|nccl|paddle] [calls|steps|start]... [compiled]: what recording adds, beside Flight Recorder.
+
+With `compiled`, the Python recorder is left out.
 
 A bare job and a recording one take turns, the other asleep, so that both meet the same machine. Each figure is the
 median of fresh pairs, with their lowest and highest.
@@ -19,6 +21,7 @@ KIND = next((word for word in sys.argv[1:] if word in ("gloo", "nccl", "paddle")
 PAIRS = int(os.environ.get("PAIRS", 5))
 DEPTHS = (5, 30, 100)
 RECORDERS = ["compiled", "python"] if KIND == "paddle" else ["Flight Recorder", "compiled", "python"]
+RECORDERS = [name for name in RECORDERS if name != "python" or "compiled" not in sys.argv]
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 
 Ask = Callable[[str], list[float]]

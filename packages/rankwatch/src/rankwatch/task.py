@@ -168,7 +168,7 @@ class CommTask:
     after: tuple[int, ...] = ()
     """The launches that must end before the device starts it, each by the index of its first task."""
     queued: bool = False
-    """Its stream had not reached it when the rank last looked."""
+    """Its stream was not seen to reach it. On each communicator, the rank looks at the first open launch only."""
     started_at: float | None = None
     """When its stream reached it, where that was seen."""
     measured: bool = False

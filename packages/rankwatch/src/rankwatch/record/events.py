@@ -153,10 +153,8 @@ class EventTracker:
             for flight in flights[:ended]:
                 if not self._retire(queue, State.FINISHED, self._seconds(flight)):
                     return
-            for flight in flights[ended:]:
-                if flight.start and not flight.records[-1].started_at:
-                    if not self._runtime.has_passed(flight.start):
-                        return
+            for flight in flights[ended : ended + 1]:  # the later ones cannot start before it ends
+                if flight.start and not flight.records[-1].started_at and self._runtime.has_passed(flight.start):
                     for record in flight.records:
                         self._writer.reached(record, None)
             if ended < len(flights) and (event := flights[-1].start):

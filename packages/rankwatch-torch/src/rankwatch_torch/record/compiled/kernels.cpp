@@ -1,124 +1,8 @@
 // The twin of intercept.py. It decides nothing: it asks Python once what a kind of call means, and repeats the answer.
 // A call whose kind and line are known runs no Python, and does not take the GIL.
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
-
-#include "ddp.h"
+#include "calls.h"
 
 namespace {
-
-void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    static constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-    op.redispatchBoxed(keys & below, stack);
-}
-
-// c10d's ops
-
-struct Begun {
-    PlanRef plan;
-    TaskRef task, connect;
-    Numbers outputs;
-    int pass = -1;
-    bool is_claimed = false, is_from_native_code = false;
-};
-
-// A thread adds and removes its own entry, so it can count them without the GIL.
-bool is_estimating() {
-    if (!PySet_GET_SIZE(python->estimating.ptr())) return false;
-    rw::Gil gil;
-    return python->estimating.contains(PyThread_get_thread_ident());
-}
-
-bool hand_to_claim(const Begun& begun) {
-    if (!PyDict_GET_SIZE(python->claims.ptr())) return false;
-    rw::Gil gil;
-    py::object claim = python->claims.attr("get")(PyThread_get_thread_ident());
-    if (!claim.is_none()) claim.attr("append")(as_record(begun.task, begun.plan->python_encoded.get()));
-    return !claim.is_none();
-}
-
-void begin(const OpSchema& schema, Values args, Begun& begun) {
-    Group group = schema.group < 0 ? Group() : args[schema.group].toCustomClass<c10d::ProcessGroup>();
-    Batch& open = batch;
-    std::optional<Arguments> given = read(schema, args, group.get(), open.depth);
-    if (!given || is_estimating()) return;
-    std::optional<rw::EncodedCall> connect;
-    if (!(begun.plan = plans->get(*given, group, connect))) return;
-    const Plan& plan = *begun.plan;
-    OnDevice device(plan);
-    if (device.is_capturing()) {
-        rw::Gil gil;
-        return void(ask("capture", py::handle(plan.python.get())));
-    }
-    const Pass& pass = enter_backward();
-    rw::sites::Here here = rw::sites::here();
-    bool is_batched = open.depth && plan.is_on_nccl;
-    uint64_t stream = plan.is_on_nccl ? device.stream : plan.is_on_host ? 0 : python->foreign_stream;
-    uint8_t flags = (is_batched ? rw::BATCHED : 0) | (plan.is_timed ? rw::TIMED : 0);
-    begun.task = writer().begin(plan.encoded, flags, stream, here, pass.on_behalf_of(), is_batched ? open.first : nullptr);
-    if (connect) begun.connect = writer().begin(*connect, 0, 0, here, pass.on_behalf_of(), nullptr);
-    if (is_batched && !open.first) open.first = begun.task;
-    begun.pass = plan.is_on_host || pass.is_outermost ? pass.id : -1;
-    begun.is_from_native_code = here.key == rw::sites::NO_FRAMES;
-    begun.is_claimed = hand_to_claim(begun);
-    if (!args.empty()) add_addresses(args[0], begun.outputs);
-}
-
-void returned(Begun& begun, Work work) {
-    const Plan& plan = *begun.plan;
-    if (begun.connect) writer().finish(begun.connect, rw::FINISHED);
-    bool is_batched = begun.task->slot.flags & rw::BATCHED;
-    if (work && (begun.is_claimed || is_batched)) works->disown(work.get());
-    if (begun.is_claimed) return;
-    if (is_batched) {
-        InFlightRef& call = batch.call;
-        if (!call) (call = std::make_shared<InFlight>())->plan = begun.plan;
-        call->tasks.push_back(begun.task), call->outputs.append(begun.outputs);
-        writer().start(begun.task, true, true, 0);
-    } else if (!plan.is_on_host && !plan.is_on_nccl) {
-        writer().start(begun.task, false, bool(work), 0);
-    } else if (!work && (plan.is_on_host || plan.is_message)) {  // such a message is in a batch that native code has opened
-        writer().finish(begun.task, plan.is_on_host ? rw::FINISHED : rw::UNOBSERVED);
-    } else if (!work) {
-        OnDevice device(plan);
-        writer().start(begun.task, false, false, device.stream);
-    } else {
-        auto call = std::make_shared<InFlight>();
-        call->plan = std::move(begun.plan), call->outputs = std::move(begun.outputs);
-        call->pass = begun.pass, call->has_unseen_wait = begun.is_from_native_code;
-        call->tasks.push_back(std::move(begun.task));
-        works->launched(call, std::move(work), plan.is_synchronous);
-    }
-}
-
-void raised(const Begun& begun, py::handle error) {
-    if (begun.connect) writer().finish(begun.connect, ask("is_comm_error", error).ptr() == Py_True ? rw::FAILED : rw::FINISHED);
-    if (begun.task && !begun.is_claimed) ask("fail", as_record(begun.task), error);
-}
-
-class CallKernel final : public c10::OperatorKernel {
-public:
-    explicit CallKernel(const OpSchema* schema) : schema_(*schema) {}
-
-    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-        Begun begun;
-        harmlessly([&] { begin(schema_, torch::jit::last(*stack, op.schema().arguments().size()), begun); });
-        observed([&] { redispatch(op, keys, stack); }, [&](py::handle error) { raised(begun, error); });
-        harmlessly([&] {
-            Work work = op.schema().returns().empty() ? Work() : work_in(stack->back());
-            if (begun.task) returned(begun, std::move(work));
-            else if (work) works->disown(work.get());
-        });
-    }
-
-private:
-    static Work work_in(const c10::IValue& result) {
-        bool is_work = result.isObject() && result.toObjectRef().type() == c10::getCustomClassType<Work>();
-        return is_work ? result.toCustomClass<c10d::Work>() : Work();
-    }
-
-    const OpSchema& schema_;
-};
 
 // The functional ops
 
@@ -126,7 +10,7 @@ void wait_for_outputs(const c10::OperatorHandle& op, c10::DispatchKeySet keys, t
     std::vector<Wait> waits;
     harmlessly([&] {
         Numbers outputs;
-        add_addresses(stack->back(), outputs);
+        add_addresses(Value(stack->back()), outputs);
         auto writes_one = [&](const InFlight& call) {
             return std::find_first_of(call.outputs.begin(), call.outputs.end(), outputs.begin(), outputs.end()) != call.outputs.end();
         };
@@ -321,7 +205,7 @@ void register_kernels(py::dict schemas, std::vector<std::string> waits, std::vec
         auto get = [&said = said](const char* field) { return said.attr(field).cast<int>(); };
         auto* schema = new OpSchema{py::reinterpret_borrow<py::object>(said), bool(get("is_known")), bool(get("has_splits")), get("group"), get("data"),
                                     get("reduce_op"), get("root"), get("peer"), get("tag"), get("async_op")};
-        libraries[0].impl(name.cast<std::string>().c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CallKernel>(schema)));
+        libraries[0].impl(name.cast<std::string>().c_str(), kernel_for(name.cast<std::string>(), *schema));
     }
     for (const std::string& name : waits) libraries[1].impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<wait_for_outputs>());
     for (const std::string& name : batches) libraries[1].impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<whole_batch>());

@@ -12,7 +12,7 @@ from types import ModuleType
 from rankwatch.record import Recipe, compiled
 from rankwatch_torch import versions
 
-_SOURCES = ("kernels.cpp", "python.h", "arguments.h", "plans.h", "works.h", "ddp.h")
+_SOURCES = ("kernels.cpp", "python.h", "arguments.h", "plans.h", "works.h", "ddp.h", "calls.h")
 
 
 @functools.cache

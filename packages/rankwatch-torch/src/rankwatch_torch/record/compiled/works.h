@@ -76,6 +76,9 @@ class Result final : public rw::Probe {
 public:
     explicit Result(Future future) : future_(std::move(future)) {}
 
+    static void* operator new(size_t) { return rw::Pooled<Result>().allocate(1); }
+    static void operator delete(void* block) { rw::Pooled<Result>().deallocate(static_cast<Result*>(block), 1); }
+
     rw::State poll() noexcept override try {
         if (!future_->completed()) return rw::STARTED;
         return future_->hasError() || future_->constValue().toInt() ? rw::FAILED : rw::FINISHED;
@@ -94,7 +97,7 @@ public:
 
     InFlight& call() const { return *call_; }
     bool begins_with_an_event() const { return call_->tasks[0]->is_timed && !call_->tasks[0]->end; }
-    bool ends_with_an_event() const { return stream_ && !call_->tasks[0]->end; }
+    bool ends_with_an_event() const { return stream_ && call_->tasks[0]->needs_end_event(); }
 
     void begin() {
         OnDevice device(*call_->plan);

@@ -31,7 +31,7 @@ _NUMBERS = "".join(f"constexpr long {name} = {value};" for name, value in _CONST
 
 FOLDER = Path(__file__).parent
 HEADERS = tuple(
-    FOLDER / f"{name}.h" for name in ("writer", "events", "task", "order", "ring", "sites", "cuda", "constants")
+    FOLDER / f"{name}.h" for name in ("writer", "events", "task", "order", "pool", "ring", "sites", "cuda", "constants")
 )
 """An adapter's module that includes writer.h is built from these too, with `FLAGS`."""
 FLAGS = ("-pthread", f"-DRANKWATCH_CONSTANTS={_NUMBERS}constexpr int STICKY[] = {{{str(sorted(cuda.STICKY))[1:-1]}}};")

@@ -193,17 +193,14 @@ private:
             Lock lock(tasks_.mutex);
             return end_group((failed ? failed : leaders_[0])->slot.group, FAILED, time);
         }
-        if (!retire_ended(queue, ended)) return;
-        for (size_t place = ended; place < leaders_.size(); place++) {
-            Task& leader = *leaders_[place];
-            if (!leader.start || is_reached(leader)) continue;
-            if (!runtime.has_passed(leader.start)) return;
-            double time = clock_(clock_state_);
-            Lock lock(tasks_.mutex);
-            leader.each_of_launch([&](Task& task) {
-                if (task.slot.flags & QUEUED) Tasks::reached(task, -1, time), tasks_.update(task);
-            });
-        }
+        if (!retire_ended(queue, ended) || ended == leaders_.size()) return;
+        Task& next = *leaders_[ended];
+        if (!next.start || is_reached(next) || !runtime.has_passed(next.start)) return;
+        double time = clock_(clock_state_);
+        Lock lock(tasks_.mutex);
+        next.each_of_launch([&](Task& task) {
+            if (task.slot.flags & QUEUED) Tasks::reached(task, -1, time), tasks_.update(task);
+        });
     }
 
     bool is_reached(Task& leader) {
@@ -241,10 +238,13 @@ private:
         for (size_t place = 0; place < ended; place += RETIRED_AT_ONCE) {
             size_t count = std::min(ended - place, RETIRED_AT_ONCE), retired = 0;
             double measured[RETIRED_AT_ONCE], time = clock_(clock_state_);
+            for (size_t one = 0; one < count; one++) leaders_[place + one]->prefetch();
             for (size_t one = 0; one < count; one++) measured[one] = seconds(*leaders_[place + one]);
-            Lock lock(tasks_.mutex);
+            std::unique_lock lock(tasks_.mutex);
             while (retired < count && retire(queue, FINISHED, measured[retired], time)) retired++;
             if (retired) tasks_.ring.publish();
+            lock.unlock();
+            spent_.clear();
             if (retired < count) return false;
         }
         return true;

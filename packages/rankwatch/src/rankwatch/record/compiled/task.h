@@ -6,6 +6,7 @@
 
 #include "cuda.h"
 #include "order.h"
+#include "pool.h"
 #include "ring.h"
 
 namespace rankwatch {
@@ -42,7 +43,13 @@ struct Task : Entry {
 
     Task& leader() { return first ? *first : *this; }
     State state() const { return State(__atomic_load_n(reinterpret_cast<const uint8_t*>(&slot.state), __ATOMIC_RELAXED)); }
+    bool needs_end_event() const { return !end && (is_timed || !result); }
     bool is_over() const { return !is_open() && slot.state != UNOBSERVED; }
+
+    // The polling thread finds a task in another core's cache.
+    void prefetch() const {
+        for (size_t line = 0; line < sizeof *this; line += 64) __builtin_prefetch(reinterpret_cast<const char*>(this) + line, 1);
+    }
 
     template <class Visit>
     void each_of_launch(const Visit& visit) {

@@ -51,7 +51,7 @@ public:
         if (*python_.label_changes != labels_read_) read_labels();
         EventTracker* events = stream ? events_.load() : nullptr;
         bool can_follow = events && (first || (device_of(stream) >= 0 && events->is_current(device_of(stream))));
-        TaskRef task = std::make_shared<Task>();
+        TaskRef task = std::allocate_shared<Task>(Pooled<Task>());
         Slot& slot = task->slot;
         call.arguments.copy(slot.arguments, ARGUMENTS_SIZE);
         slot.group = call.group, slot.stream = stream, slot.flags = flags;
@@ -124,7 +124,7 @@ public:
         std::unique_lock lock(tasks.mutex);
         if (task->waiting_at || (fence && !task->is_over())) tasks.change(*task, task->slot.state, fence, time), tasks.update(*task);
         Task& leader = task->leader();
-        if (fence && can_mark(leader, fence)) place(leader, leader.end, fence, lock);
+        if (fence && leader.needs_end_event() && can_mark(leader, fence)) place(leader, leader.end, fence, lock);
     }
 
     bool finish(const TaskRef& task, State state) {
