@@ -214,6 +214,16 @@ def class_of(boxed: Any) -> str:
     return str(boxed._type().qualified_name())
 
 
+def current_device() -> int:
+    """`torch.cuda.current_device()` without its checks, which cost more than it does."""
+    return int(_C._cuda_getDevice())
+
+
+def current_stream(device: int) -> tuple[int, int]:
+    """The id and device of a device's current stream, or with -1 of the current device's."""
+    return _C._cuda_getCurrentStream(device)[:2]  # type: ignore[no-any-return]
+
+
 def stream_handle(stream_id: int, device: int) -> int:
     """The cudaStream_t of one of torch's streams."""
     make: Any = torch.cuda.Stream

@@ -27,7 +27,7 @@ def waits_block() -> bool:
 
 def current(device: torch.device | None = None) -> int:
     """The recorder's number for the device's current stream."""
-    return number(torch.cuda.current_stream(device))
+    return number_by_id(*private.current_stream(-1 if device is None or device.index is None else device.index))
 
 
 def number(stream: Any) -> int:

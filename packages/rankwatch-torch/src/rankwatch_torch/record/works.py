@@ -26,7 +26,7 @@ _MOST_ON_ONE_BUFFER = 16
 
 def on_device(plan: Plan) -> contextlib.AbstractContextManager[object]:
     """A context in which the call's device is current, as events need. It opens no CUDA context on leaving."""
-    is_current = not plan.is_on_nccl or plan.device.index == torch.cuda.current_device()
+    is_current = not plan.is_on_nccl or plan.device.index == private.current_device()
     return contextlib.nullcontext() if is_current else torch.cuda.device(plan.device)
 
 
@@ -38,6 +38,7 @@ class TorchCall(InFlight):
     future: Any = None
     work: weakref.ref[Any] | None = None
     has_unseen_wait: bool = False
+    was_waited_for: bool = False
 
     def probe(self) -> State | None:
         future = self.future
@@ -60,6 +61,7 @@ class TorchCall(InFlight):
         def after(result: object, error: BaseException | None) -> None:
             with on_device(self.plan):
                 waited(result, error)
+            self.was_waited_for |= error is None
             if not self.is_open:
                 self.future = None
 
@@ -108,7 +110,9 @@ class Works:
             self._calls[key], self._pins[threading.get_ident()] = call, work
         for address in () if is_synchronous else filter(None, outputs):
             earlier = self._by_output.get(address, [])[-_MOST_ON_ONE_BUFFER:]
-            self._by_output[address] = [one for one in earlier if one is not call and one.is_open] + [call]
+            self._by_output[address] = [c for c in earlier if not (c is call or c.was_waited_for) and c.is_open] + [
+                call
+            ]
         if plan.is_on_nccl:
             with on_device(plan):
                 call.launched(call.future and call.probe, fence=streams.current() if is_synchronous else 0)
@@ -125,7 +129,8 @@ class Works:
         """Observes a wait for functional collectives, which names their outputs."""
         with private.plain_tensors():
             addresses = ops.addresses(tensors)
-        return self._wait_for([call for one in addresses for call in self._by_output.pop(one, ())], timed=False)
+        calls = (call for address in addresses for call in self._by_output.pop(address, ()))
+        return self._wait_for([call for call in calls if not call.was_waited_for], timed=False)
 
     def _wait(self, work: Any, timeout: object = None, *_args: object, **_kwargs: object) -> After | None:
         call = self._calls.get(id(work))
