@@ -79,7 +79,9 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
         sites=wording.sites([*places[:2], (mine.rank, frame), *places[2:], *wording.inside_out(mine.rank, mine.stack)]),
         since=max(task.awaited_at or task.issued_at for task in tasks),
         waiting=tuple(sorted({*members, *waits.behind(snapshot, members)})),
-        calls=wording.rows(shown, with_group=len({task.group for task in shown}) > 1),
+        calls=wording.rows(
+            shown, with_group=len({task.group for task in shown}) > 1, with_backend=advice.endswith(_DEVICES)
+        ),
         details=(source.excerpt(snapshot.sources, f"Rank {mine.rank} waits at", frame),) if frame else (),
         advice=advice,
     )

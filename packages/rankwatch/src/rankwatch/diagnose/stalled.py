@@ -12,7 +12,7 @@ from rankwatch.frameworks import LOADER, LOADER_FETCH, LOADER_WORKER, UNSEEN_TRA
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot, ThreadStack
 from rankwatch.stack import Stack, innermost
-from rankwatch.task import CommTask
+from rankwatch.task import CommTask, State
 from rankwatch.text import ranks
 from rankwatch.verdict import CallRow, Detail, Verdict
 
@@ -177,7 +177,8 @@ def _on_its_device(snapshot: Snapshot, absent: list[int], call: CommTask, tasks:
     calls = [own for rank in absent if (own := streams.not_reached(snapshot, snapshot.ranks[rank]))]
     culprits = tuple(own.rank for own in calls)
     waiting = waits.behind(snapshot, culprits)
-    earlier = next((task for task in reversed(state.tasks) if task.stream and task.index < call.index), None)
+    finished = (task for task in reversed(state.tasks) if task.stream and task.state is State.FINISHED)
+    earlier = next((task for task in finished if task.index < call.index), None)
     details = [Detail(f"Its GPU has finished its call at {wording.where(earlier.stack)}.")] if earlier else []
     if frame := innermost(call.stack):
         details.append(source.excerpt(snapshot.sources, f"Rank {call.rank}'s GPU has not reached", frame))

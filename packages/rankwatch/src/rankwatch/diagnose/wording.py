@@ -37,7 +37,7 @@ def where(stack: Stack) -> str:
     return str(innermost(stack) or "")
 
 
-def rows(tasks: Iterable[CommTask], *, with_group: bool = False) -> tuple[CallRow, ...]:
+def rows(tasks: Iterable[CommTask], *, with_group: bool = False, with_backend: bool = False) -> tuple[CallRow, ...]:
     """One row for all ranks that made the same call from the same line with the same labels, the largest first."""
     alike: dict[tuple[str, str, tuple[tuple[str, Label], ...]], set[int]] = {}
     line_of, frame_in = per_object(where), per_object(innermost)
@@ -47,6 +47,8 @@ def rows(tasks: Iterable[CommTask], *, with_group: bool = False) -> tuple[CallRo
         text = spellings.get(key) or spellings.setdefault(key, task.spelled)
         if with_group or task.op == "connect":
             text += f" on {group_name(task.group)}"
+        if with_backend:
+            text += f" on {task.backend}"
         line, wait = line_of(task.stack), frame_in(task.waits_at)
         if wait and task.blocked and str(wait) != line:
             line += f", waits at {replace(wait, function='')}"

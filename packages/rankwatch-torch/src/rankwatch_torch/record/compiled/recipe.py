@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import mmap
 import re
 from pathlib import Path
 from types import ModuleType
@@ -27,12 +28,14 @@ def recipe() -> Recipe | None:
     except OSError:
         return None
     version = re.search(r"__version__ = ['\"](.*?)['\"]", about)
-    if version and versions.parse(version[1]) < versions.OLDEST:
+    release = versions.parse(version[1]) if version else versions.NEWEST
+    if release < versions.OLDEST:
         return None
+    abi = _pybind_abi(home / "lib" / "libtorch_python.so") if release < (2, 9) else ()
     return Recipe(
         "rankwatch_kernels",
         (*map(Path(__file__).with_name, _SOURCES), *compiled.HEADERS),
-        ("-std=c++20", *compiled.FLAGS, "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        ("-std=c++20", *compiled.FLAGS, *abi, "-lc10", "-ltorch_cpu", "-ltorch_python"),
         against=f"torch {version[1] if version else ''}",
         build_id=f"{about}{sizes}",
         paths=(
@@ -44,6 +47,13 @@ def recipe() -> Recipe | None:
         prepare=functools.partial(importlib.import_module, "torch.distributed"),
         check=_check,
     )
+
+
+def _pybind_abi(library: Path) -> tuple[str, ...]:
+    """Before pybind11 3, two modules share their types only if they name the same release of the compiler."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        found = re.search(rb"__pybind11_internals_v\d+_gcc_libstdcpp(_cxxabi\d+)", content)
+        return (f'-DPYBIND11_BUILD_ABI="{found[1].decode()}"',) if found else ()
 
 
 def _check(module: ModuleType) -> None:
