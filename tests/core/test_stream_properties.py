@@ -9,6 +9,7 @@ from simulation import STALL_AFTER
 from stream_simulation import STREAMS, Item, Kernel, Launch, StreamSimulation, StreamWait, generate
 
 from rankwatch import Call
+from rankwatch.diagnose import unknown
 from rankwatch.record import cuda
 from rankwatch.tools import judge
 from rankwatch.watch.cluster import excerpts
@@ -67,6 +68,8 @@ def test_rank_that_is_held_up_is_named_by_the_clock_and_nothing_is_proven(case, 
     assert {verdict.cause for verdict in case.run()} == {"none"}
     verdict = case.verdict_by_the_clock()
     assert (verdict.cause, verdict.culprits, verdict.proven) == ("stalled", (case.culprit,), False)
+    case.simulation.wait(STALL_AFTER)
+    assert unknown.rankwatch_diagnose(case.simulation.finding().snapshot) is None
 
 
 def test_gpus_that_are_all_busy_wait_for_no_one(case):
@@ -105,3 +108,34 @@ def test_two_groups_in_another_order_get_their_rank_and_never_the_transport(case
     assert verdicts[-1].proven == proven
     verdict = case.verdict_by_the_clock()
     assert (verdict.cause, verdict.culprits, verdict.proven) == ("deadlock", (case.culprit,), proven)
+    case.simulation.wait(STALL_AFTER)
+    assert unknown.rankwatch_diagnose(case.simulation.finding().snapshot).waiting == everyone  # were the rest silent
+
+
+def swapped(random, program, place, owner):
+    program[place : place + 2] = program[place : place + 2][::-1]
+
+
+def left_out(random, program, place, owner):
+    del program[place]
+
+
+def misdirected(random, program, place, owner):
+    step = program[place]
+    *calls, last = step.calls
+    peer = -1 if step.is_collective else random.choice([rank for rank in step.members if rank != owner])
+    program[place] = replace(step, calls=(*calls, replace(last, peer=peer)))
+
+
+@pytest.mark.parametrize("change", [swapped, left_out, misdirected])
+def test_any_change_that_hangs_the_job_is_called_a_bug_of_the_job(case, change):
+    program = case.programs[case.culprit]
+    for _ in range(2):
+        places = [place for place, step in enumerate(program[1:-2], 1) if isinstance(step, Launch)]
+        change(case.random, program, case.random.choice(places), case.culprit)
+    case.run()
+    verdict = case.verdict_by_the_clock()
+    if all(rank.ending for rank in case.simulation.ranks):
+        assert verdict.cause in ("none", "skipped", "mismatch")
+    else:
+        assert verdict.cause in ("skipped", "mismatch", "deadlock", "died")

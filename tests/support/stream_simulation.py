@@ -7,7 +7,7 @@ from fake_cuda import FakeCuda
 from simulation import Simulation
 
 from rankwatch import Call, Ending, State
-from rankwatch.record import InFlight, Streams
+from rankwatch.record import Batches, InFlight, Streams
 from rankwatch.record.device import stream_id
 
 STREAMS = 3
@@ -100,6 +100,7 @@ class StreamSimulation(Simulation):
         self._queues = defaultdict(deque)
         self._started = {}
         self._is_eager = is_eager
+        self._met = set()
         self.cuda = FakeCuda(lambda handle, action: self._put(self.cuda.device, handle, action), lambda: self.now)
         use_runtime(self.cuda.runtime)
         super().__init__(folder, random, programs, on_device=True)
@@ -156,6 +157,7 @@ class StreamSimulation(Simulation):
                     groups[step.members] = recorder.declare(str(step.members), step.members)
                 flight = self._begin(recorder, groups[step.members], step, number)
                 yield True
+                yield from self._connect(flight, step, number)
                 has_ended = self._launch(number, step, counts, last)
                 if step.waiter is None:
                     flight.launched(fence=stream_id(step.stream, number))
@@ -190,12 +192,31 @@ class StreamSimulation(Simulation):
             flight.first = flight.records[0]
         return flight
 
+    def _connect(self, flight, step, number):
+        """The first call of a channel blocks the host until its peers have made theirs."""
+        if step.batched:
+            batches = Batches(flight.recorder)
+            batches.start()(None, None)
+            for record in flight.records:
+                batches.add(batches.current(), record)
+            batches.end()
+        channels = [self._channel(step, call, number) for call in step.calls]
+        self._met.update((number, channel) for channel in channels)
+        while not all((peer, one) in self._met for one in channels for peer in one[2] or step.members):
+            yield False
+
+    def _channel(self, step, call, number):
+        return (
+            step.members,
+            self._backend(step),
+            {"send": (number, call.peer), "recv": (call.peer, number)}.get(call.op),
+        )
+
     def _launch(self, number, step, counts, last):
         keys = []
         for call in step.calls:
-            ends = {"send": (number, call.peer), "recv": (call.peer, number)}.get(call.op)
-            counts[channel := (step.members, self._backend(step), ends)] += 1
-            keys.append(((channel, counts[channel]), call, ends or step.members))
+            counts[channel := self._channel(step, call, number)] += 1
+            keys.append(((channel, counts[channel]), call, channel[2] or step.members))
         is_shared = step.is_collective or step.batched or self._is_eager
         communicator = (step.members, None if is_shared else step.calls[0].peer)
         stream = step.stream if step.waiter is None else communicator

@@ -68,6 +68,10 @@ def test_call_that_goes_to_gloo_on_one_rank_is_a_mismatch(run):
     assert_fault(run("another_device", 3, stall_after=4), "mismatch", [2], proven=False)
 
 
+def test_batch_that_waits_to_connect_holds_back_its_other_messages(run):
+    assert_fault(run("batch_to_a_new_and_wrong_peer", 3, stall_after=4), "deadlock", [0, 1], proven=False)
+
+
 @pytest.mark.parametrize(
     "scenario", ["asleep_while_its_peers_hold_the_gil", "asleep_in_a_capture", "kernel_never_ends"]
 )

@@ -217,6 +217,16 @@ def both_receive_first(rank):
     synchronize()
 
 
+def batch_to_a_new_and_wrong_peer(rank):
+    connected(None)
+    for step in range(2):
+        peers = {dist.isend: (rank + 1 + ((rank, step) == (1, 1))) % 3, dist.irecv: (rank - 1) % 3}
+        works = dist.batch_isend_irecv([dist.P2POp(op, torch.ones(4), peer) for op, peer in peers.items()])  # !
+        for work in works:
+            work.wait()
+        synchronize()
+
+
 def asleep_before_a_wait(rank):
     connected(None)
     if rank == 1:

@@ -42,7 +42,26 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
                 calls=wording.rows(tasks),
                 advice=_gap(snapshot, task),
             )
-    return _victims_only(snapshot)
+    return _victims_only(snapshot) or _all_wait(snapshot, overdue)
+
+
+def _all_wait(snapshot: Snapshot, overdue: list[CommTask]) -> Verdict | None:
+    """Every rank's device has long been inside a call, so the job hangs, whatever the other rules can say."""
+    first = {task.rank: task for task in reversed(overdue) if task.stream and waits.holds_up(task)}
+    idle = (waits.idle_for(snapshot, state) >= 2 * snapshot.stall_after for state in snapshot.ranks.values())
+    if len(first) < snapshot.size or not all(idle):
+        return None
+    tasks = list(first.values())
+    duration = wording.seconds(min(waits.waited_for(snapshot, task) for task in tasks))
+    return Verdict(
+        "unknown",
+        f"all ranks have waited {duration}; no one can be named",
+        sites=wording.sites(wording.lines_of(tasks)),
+        since=overdue[0].awaited_at,
+        waiting=tuple(sorted(first)),
+        calls=wording.rows(tasks, with_group=True),
+        advice="No recorded wait explains it. Compare the order of these calls on each rank's streams.",
+    )
 
 
 def _movers(snapshot: Snapshot, among: Ranks) -> dict[str, list[int]]:

@@ -239,12 +239,16 @@ def not_started(snapshot: Snapshot, task: CommTask) -> Ranks:
         calls = (
             (state, state.task_at(*key[:2])) for state in map(snapshot.ranks.__getitem__, key[2] if task.stream else ())
         )
-        known[key] = frozenset(
-            state.rank
-            for state, call in calls
-            if call and (streams.ahead(snapshot, state, call) or streams.is_behind_a_kernel(snapshot, state, call))
-        )
+        known[key] = frozenset(state.rank for state, call in calls if call and _is_held_back(snapshot, state, call))
     return known[key]
+
+
+def _is_held_back(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
+    """A batch is not launched until it has connected to each peer that is new to it."""
+    if streams.ahead(snapshot, state, task) or streams.is_behind_a_kernel(snapshot, state, task):
+        return True
+    batch = streams.launch_of(state, task) if task.batched and task.blocked else ()
+    return any(streams.is_connecting(other) and roll(snapshot, other).missing for other in batch)
 
 
 def unresolved(state: RankState) -> list[CommTask]:
