@@ -48,9 +48,9 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
     if facing := _facing(
         messages, lambda send, recv: send.backend != recv.backend and bool(send.stream and recv.stream)
     ):
-        cause, culprits, advice = "mismatch", tuple(sorted(task.rank for task in facing)), _BATCHES
+        culprits = tuple(sorted(task.rank for task in facing))
         batched, single = sorted(facing, key=lambda task: not task.batched)
-        summary = f"rank {batched.rank}'s {batched.op} is in a batch, and rank {single.rank}'s {single.op} is not"
+        advice = f"Rank {batched.rank}'s {batched.op} is in a batch, and rank {single.rank}'s call is not. {_BATCHES}"
     elif len({(task.group, task.op) for task in tasks}) == 1 and len(backends := _by_backend(tasks)) == 2:
         cause, culprits, advice = "mismatch", blame(list(backends.values())).culprits, _DEVICES
         (odd, few), (usual, most) = sorted(backends.items(), key=lambda side: len(side[1]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from rankwatch.diagnose import waits, wording
+from rankwatch.diagnose import streams, waits, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.waits import Ranks
 from rankwatch.hookspecs import hookimpl
@@ -49,7 +49,8 @@ def _all_wait(snapshot: Snapshot, overdue: list[CommTask]) -> Verdict | None:
     """Every rank's device has long been inside a call, so the job hangs, whatever the other rules can say."""
     first = {task.rank: task for task in reversed(overdue) if task.stream and waits.holds_up(task)}
     idle = (waits.idle_for(snapshot, state) >= 2 * snapshot.stall_after for state in snapshot.ranks.values())
-    if len(first) < snapshot.size or not all(idle):
+    is_computing = (streams.not_reached(snapshot, state) for state in snapshot.ranks.values())
+    if len(first) < snapshot.size or not all(idle) or any(is_computing):
         return None
     tasks = list(first.values())
     duration = wording.seconds(min(waits.waited_for(snapshot, task) for task in tasks))

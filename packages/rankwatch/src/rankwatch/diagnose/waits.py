@@ -173,7 +173,7 @@ def waits(snapshot: Snapshot, state: RankState, at_least: float = MOMENT) -> lis
 def _device_has_waited(snapshot: Snapshot, state: RankState, task: CommTask, at_least: float) -> bool:
     """The host runs ahead. A device waits for other ranks only once it has reached a call."""
     if streams.is_connecting(task):
-        return True
+        return not streams.not_reached(snapshot, state)
     if not streams.is_polled(snapshot, state):
         _, missing, doubtful = roll(snapshot, task)
         return bool(task.blocked or missing or doubtful) or not task.channel  # or else it may have finished since
