@@ -64,7 +64,7 @@ def test_plugin_that_raises(tmp_path, group, source):
 
 
 def test_bug_in_one_ranks_recorder_blames_no_one(tmp_path):
-    bug = "if toy.rank == 1:\n    import rankwatch.journal.layout as layout; layout.form = None\n"
+    bug = "if toy.rank == 1:\n    import rankwatch.journal.layout as layout; layout.encode = None\n"
     command = toys.job(tmp_path, f"{bug}{toys.HEALTHY}time.sleep(2 * toy.rank); toy.collective('barrier')")
     run = watch(tmp_path, command, "--on-fault", "kill", env=toys.env())
     assert_unharmed(run, "recording stopped on TypeError")

@@ -39,11 +39,19 @@ def test_apis_calls_are_ordered_on_streams_and_block_the_host_only_when_asked(ru
     [
         ("tensor_parallel_layer_on_one_rank", 3, "skipped", [0]),
         ("groups_in_another_order", 3, "deadlock", [2]),
+        ("groups_in_another_order_through_a_stream_wait", 3, "deadlock", [2]),
         ("both_receive_first", 2, "deadlock", [0, 1]),
     ],
 )
 def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, cause, culprits):
     assert_fault(run(scenario, ranks), cause, culprits)
+
+
+def test_rank_whose_kernel_hangs_is_named_where_the_cuda_runtime_is_shared(tmp_path):
+    """The stand-in's runtime is written in Python, so a thread without the GIL cannot poll it."""
+    env = {"GPU": "standin", "SHARED_CUDA_RUNTIME": "1", "RANKWATCH_RECORDER": "python"}
+    run = watch(tmp_path, forked(3, JOBS / "on_device.py", "kernel_never_ends"), "--stall-after", 3, *KILL, env=env)
+    assert_fault(run, "stalled", [1], proven=False)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ and `wait` only order the current stream. A communicator's first use blocks the 
 communicator for each pair; a batch uses the group's, and starts at its end. Data moves through files.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -14,13 +15,16 @@ import time
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
+import device_stream
 import numpy
 import paddle
-from device_stream import Stream
+from fake_cuda import FakeCuda
 from paddle.base import core
 from paddle.distributed import collective, parallel
 
+from rankwatch.record import cuda
 from rankwatch_paddle.comm import backend
 
 is_capturing = False
@@ -32,14 +36,48 @@ _counts = Counter()
 _REDUCE = {"SUM": numpy.sum, "AVG": numpy.mean, "MAX": numpy.max, "MIN": numpy.min, "PRODUCT": numpy.prod}
 
 
+class Stream(device_stream.Stream):
+    by_handle: ClassVar = {}
+
+    def __init__(self):
+        super().__init__()
+        self.stream_base, self.device = self, SimpleNamespace(get_device_id=lambda: 0)
+        self.by_handle[self.cuda_stream] = self
+
+    def wait_event(self, event):
+        _wait(self, event)
+
+    def wait_stream(self, other):
+        event = Event()
+        _record(event, other)
+        _wait(self, event)
+
+
+def _wait(stream, event):
+    """As Paddle's C++ does it, unseen by the wrappers of Python's methods."""
+    stream.enqueue(event.reached.wait)
+
+
+def _record(event, stream):
+    event.reached = threading.Event()
+    stream.enqueue(event.reached.set)
+
+
+@contextlib.contextmanager
+def stream_guard(stream):
+    global _current
+    before, _current = _current, stream
+    yield
+    _current = before
+
+
 class Event:
     def __init__(self):
         self.reached = threading.Event()
         self.reached.set()  # as CUDA has it for an event that was never recorded
 
     def record(self, stream=None):
-        self.reached = threading.Event()
-        (stream or _current).enqueue(self.reached.set)
+        _record(self, stream or _current)
 
     def query(self):
         return self.reached.is_set()
@@ -56,13 +94,13 @@ class Task:
         return self.event.query()
 
     def wait(self, timeout=None):
-        _current.wait_event(self.event)
+        _wait(_current, self.event)
         if self.blocks_host:
             synchronize()
         return True
 
     def synchronize(self):
-        _current.wait_event(self.event)
+        _wait(_current, self.event)
 
 
 def synchronize():
@@ -121,13 +159,13 @@ def _number(*channel):
 def _launch(group, communicator, kernel, tasks, on_current):
     stream = _current if on_current else group.streams[communicator]
     ready = Event()
-    ready.record()
-    stream.wait_event(ready)
+    _record(ready, _current)
+    _wait(stream, ready)
     stream.enqueue(kernel)
     for task in () if on_current else tasks:
-        task.event.record(stream)
+        _record(task.event, stream)
         if task.sync:
-            _current.wait_event(task.event)
+            _wait(_current, task.event)
 
 
 def _collective(group, op, input, output, root, how, task, on_current=False):
@@ -220,7 +258,9 @@ def install():
     """After `import paddle`, and before the first group."""
     global _current
     _current = Stream()
-    _current.stream_base, _current.device = _current, SimpleNamespace(get_device_id=lambda: 0)
+    if "SHARED_CUDA_RUNTIME" in os.environ:
+        shared = FakeCuda(lambda handle, action: Stream.by_handle[handle].enqueue(action), time.monotonic)
+        cuda.runtime = lambda: shared.runtime
     make, make_reducer = collective._new_process_group_impl, core.EagerReducer.__init__
 
     def make_group(transport, store, rank, size, name, *args, group_id=0, **kwargs):
@@ -247,6 +287,7 @@ def install():
     core.task, core.is_cuda_graph_capturing = Task, lambda: is_capturing
     core.set_cuda_current_device_id, paddle.set_device = lambda _: None, lambda name: _default_device.update(name=name)
     paddle.device.Event, paddle.device.current_stream = Event, _current_stream
+    paddle.device.Stream, paddle.device.stream_guard = Stream, stream_guard
     backend.transport, backend.device_of, backend._place = lambda: "nccl", lambda _: "cuda", lambda _: paddle.CPUPlace()
     to_numpy = backend.PaddleBackend.to_numpy
     backend.PaddleBackend.to_numpy = lambda self, tensor: (synchronize(), to_numpy(self, tensor))[1]

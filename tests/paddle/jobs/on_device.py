@@ -11,7 +11,7 @@ from paddle.distributed import fleet
 import rankwatch
 
 if os.environ["GPU"] == "standin":
-    from paddle_standin import synchronize
+    from paddle_standin import compute, synchronize
 else:
     synchronize = paddle.device.synchronize
 
@@ -92,6 +92,26 @@ def groups_in_another_order(rank):
     for step in range(3):
         for group in groups[::-1] if (rank, step) == (2, 2) else groups:
             dist.all_reduce(x, group=group)  # !
+    synchronize()
+
+
+def groups_in_another_order_through_a_stream_wait(rank):
+    groups, x, side = [dist.new_group([0, 1, 2]), dist.get_group()], ones(), paddle.device.Stream()
+    for step in range(2):
+        first, second = groups[::-1] if (rank, step) == (2, 1) else groups
+        with paddle.device.stream_guard(side):
+            dist.all_reduce(x, group=first)  # !
+        paddle.device.current_stream().wait_stream(side)
+        dist.all_reduce(x, group=second)  # !
+        synchronize()
+
+
+def kernel_never_ends(rank):
+    x = ones()
+    dist.all_reduce(x)
+    if rank == 1:
+        compute(600)
+    dist.all_reduce(x)  # !
     synchronize()
 
 

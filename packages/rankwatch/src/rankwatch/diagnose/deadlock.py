@@ -98,10 +98,7 @@ def _with_its_reason(snapshot: Snapshot, verdict: Verdict, mine: CommTask, tasks
     why = fork.explain(snapshot.sources, mine.rank, mine.stack, other.stack, ran_before=usual is not None)
     culprits, lines = verdict.culprits, [(site.rank, wording.frame_of(site)) for site in verdict.sites]
     reasons = [(site.rank, wording.frame_of(site)) for site in why.sites]
-    is_left_out = why.kind == "skipped" and why.is_explained
-    if not usual and waits.issued(snapshot, other, mine.rank):  # its host has run ahead, and made that call too
-        is_left_out = False
-    if not is_left_out or len(culprits) == len(tasks) or verdict.cause != "deadlock":
+    if why.kind != "skipped" or not why.is_explained or len(culprits) == len(tasks) or verdict.cause != "deadlock":
         waits_end = len({innermost(stack) for stack in (mine.stack, mine.waits_at or mine.stack, other.stack)})
         return replace(verdict, sites=wording.sites([*lines[:waits_end], *reasons, *lines]))
     deed = why.verb(other.op if other.is_message else "collective")
