@@ -146,8 +146,9 @@ class StreamSimulation(Simulation):
             elif isinstance(step, StreamWait):
                 self._put(number, step.waiter, self._mark(number, step.stream))
                 if step.is_seen:
-                    Streams(recorder).record_event(step, stream_id(step.stream, number))
-                    Streams(recorder).wait_event(step, stream_id(step.waiter, number))
+                    order = Streams(recorder)
+                    order.record_event(step, stream_id(step.stream, number))
+                    order.wait_event(step, stream_id(step.waiter, number))
             elif isinstance(step, Item):
                 is_done = self._mark(number, step.stream)
                 while not is_done():
@@ -183,10 +184,10 @@ class StreamSimulation(Simulation):
         return "nccl+batch" if step.batched and not self._is_eager else "nccl"
 
     def _begin(self, recorder, group, step, number):
-        flight = InFlight(recorder)
+        flight, is_shared = InFlight(recorder), self._is_eager or step.batched
         code = compile("\n" * (4 * step.line - 1) + "begin(*arguments, **options)", "/job/train.py", "eval")
         for call in step.calls:
-            options = {"stream": stream_id(step.stream, number), "batched": step.batched, "shared": self._is_eager}
+            options = {"stream": stream_id(step.stream, number), "batched": step.batched, "shared": is_shared}
             names = {"begin": recorder.begin, "arguments": (group, self._backend(step), replace(call))}
             flight.records.append(eval(code, {**names, "options": {**options, "first": flight.first}}))
             flight.first = flight.records[0]

@@ -47,6 +47,7 @@ def test_slow_device_is_a_straggler_though_its_host_is_on_time(run):
         ("groups_in_another_order_at_first_use", 3, "deadlock", [2]),
         ("graphs_in_another_order", 3, "deadlock", [2]),
         ("call_before_the_backward_of_ddp", 3, "deadlock", [2]),
+        ("call_before_the_backward_of_ddp_with_a_hook", 3, "deadlock", [2]),
         ("call_before_the_backward_of_fsdp", 3, "deadlock", [2]),
         ("both_receive_first", 2, "deadlock", [0, 1]),
         ("raises", 3, "died", [1]),

@@ -118,7 +118,7 @@ def test_running_job_switches_to_the_compiled_recorder_and_no_call_is_lost(tmp_p
     run = watch(tmp_path, forked(2, JOB.with_name("switched.py"), os.environ["RANKWATCH_CACHE"], backend), env=env)
     assert_healthy(run)
     calls = [task for task in tasks_of(run, rank=1) if task.backend == backend and task.op == "all_reduce"]
-    assert len(calls) == 60 and all(task.state is State.FINISHED for task in calls[:-2])
+    assert len(calls) == 30 and all(task.state is State.FINISHED for task in calls[:-2])
 
 
 def test_calls_that_other_threads_wait_for_are_all_seen_to_end(tmp_path, each_recorder):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from device import captured, compute, connected, reduce, set_up, synchronize
 from scenario import play
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -87,10 +88,57 @@ def healthy(rank):
         one_rank_estimates_a_call,
         groups_in_another_order_on_two_streams,
         batch_overtakes_a_single_message,
+        waits_that_do_not_exist,
+        connected_by_hand,
     ):
         connected(None)
         part(rank)
     connected(None)
+
+
+def waits_that_do_not_exist(rank):
+    """Rank 0 starts three calls, which need rank 1's later ones. Its next call must not seem to be behind any."""
+    first, second, last = connected(dist.new_group(), dist.new_group(), dist.new_group())
+    data, futures, streams = torch.ones(4), [], [torch.cuda.Stream() for _ in range(3)]
+    op = dist.send if rank else dist.recv
+    with_pairs = last if isinstance(last._get_backend(DEVICE), LEGACY) else None
+    op(data, 1 - rank, with_pairs)
+    synchronize()
+    with captured() as graph:
+        op(data, 1 - rank, with_pairs)
+    for _ in range(130):  # past the calls that are timed
+        reduce(first)
+    synchronize()
+    if rank == 0:
+        result = torch.ones(4, requires_grad=True) * 2
+        result.register_hook(lambda _: futures.append(dist.all_reduce(data, group=first, async_op=True).get_future()))
+        result.sum().backward()
+        with torch.cuda.stream(streams[0]):
+            graph.replay()
+        with torch.cuda.stream(streams[1]):
+            reduce(second)
+        streams[2].wait_stream(streams[1])
+        torch.cuda.Event().wait()  # never recorded, and at the address of the event that was just freed
+        compute(3)
+        reduce(last)
+    else:
+        reduce(last)
+        reduce(first)
+        graph.replay()
+        reduce(second)
+    torch.cuda.synchronize()
+
+
+def connected_by_hand(rank):
+    group = dist.new_group()
+    if isinstance(backend := group._get_backend(DEVICE), LEGACY) and torch.__version__ >= "2.9":
+        backend.eager_connect_single_device(DEVICE)
+        if rank == 0:
+            dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(4), 1, group)])[0].wait()
+        else:
+            dist.send(torch.ones(4), 0, group)
+        synchronize()
+        dist.destroy_process_group(group)
 
 
 def eager_split_after_a_group_of_one(rank):
@@ -203,6 +251,12 @@ def _call_on_the_other_side_of_a_step(rank, model):
 
 def call_before_the_backward_of_ddp(rank):
     _call_on_the_other_side_of_a_step(rank, DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False))
+
+
+def call_before_the_backward_of_ddp_with_a_hook(rank):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4), init_sync=False)
+    model.register_comm_hook(None, allreduce_hook)
+    _call_on_the_other_side_of_a_step(rank, model)
 
 
 def call_before_the_backward_of_fsdp(rank):

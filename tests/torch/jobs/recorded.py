@@ -1,6 +1,7 @@
 """Each scenario makes calls on two ranks. The test reads them back from rank 1's journal."""
 
 import gc
+import inspect
 import itertools
 import os
 import pickle
@@ -216,6 +217,7 @@ def wrapped_names_behave(rank):
     work = dist.all_reduce(torch.ones(1), async_op=True)
     assert work.wait() and work.is_completed() and work.get_future().wait()[0].item() == 2
     assert not Mine().is_completed()
+    assert list(inspect.signature(torch.cuda.Event.record).parameters) == ["self", "stream"]
 
 
 if __name__ == "__main__":

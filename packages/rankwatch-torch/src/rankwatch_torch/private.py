@@ -13,6 +13,7 @@ import torch
 
 c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
 _C: Any = torch._C
+GradBucket: Any = _C._distributed_c10d.GradBucket
 _INTRUSIVE_PTR_TARGET_SIZE = 16
 
 CREATE_GROUP = "_new_process_group_helper"
@@ -24,6 +25,7 @@ END_ESTIMATE = "_end_time_estimate"
 FUNCTIONAL = "_c10d_functional"
 WAIT_OPS = ("wait_tensor", "wait_tensors")
 BATCH_OP = "batch_p2p_ops"
+EAGER_CONNECT = "eager_connect_single_device"
 START_GROUP = "_group_start"
 END_GROUP = "_group_end"
 

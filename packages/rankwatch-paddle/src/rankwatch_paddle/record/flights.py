@@ -44,9 +44,9 @@ class Flights:
                 backend = "nccl+batch"  # single messages have communicators of their own
         # A rank outside the group is for Paddle to refuse, and a message to oneself has both ends on one channel.
         is_sound = call.op not in ("send", "recv") or (handle is not None and call.peer not in (ANY, handle.rank))
-        first = batch.first if batch else None
+        first, batched = batch.first if batch else None, batch is not None
         record = self._recorder.begin(
-            handle, backend, call, numbered=is_sound, stream=stream, batched=batch is not None, first=first
+            handle, backend, call, numbered=is_sound, stream=stream, batched=batched, shared=batched, first=first
         )
         if batch:
             batch.first = first or record

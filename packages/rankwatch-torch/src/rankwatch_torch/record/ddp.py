@@ -5,11 +5,15 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 from rankwatch.record import After, Recorder, current_frames
 from rankwatch_torch import private
 from rankwatch_torch.record.works import TorchCall, Works
+
+BUCKET_READERS = ("buffer", "gradients")
+"""A communication hook calls one of these. DDP waits for such a hook's futures, and for no others."""
 
 
 def caller() -> FrameType | None:
@@ -24,10 +28,15 @@ class Backward:
     """Sees DDP wait, in a callback that it queues after its last launch, by one callback before it and one after."""
 
     def __init__(self, recorder: Recorder, works: Works) -> None:
+        self.at_end: Callable[[], object] = lambda: None
+        self._hooked_pass: int | None = None
         self._recorder = recorder
         self._works = works
         self._pass: int | None = None
         self._calls: list[TorchCall] = []
+
+    def read_bucket(self, _bucket: object) -> None:
+        self._hooked_pass = private.backward_pass()
 
     def entered(self) -> None:
         current = private.backward_pass()
@@ -35,7 +44,7 @@ class Backward:
             calls: list[TorchCall] = []
             self._pass, self._calls = current, calls
             before = self._recorder.shield(self._before_callbacks)
-            private.at_end_of_backward(lambda: before(calls))
+            private.at_end_of_backward(lambda: before(current, calls))
 
     def launched(self, call: TorchCall) -> None:
         """DDP waits at the end of the outermost pass, for calls that it made from C++ or whose futures it was given."""
@@ -48,11 +57,13 @@ class Backward:
             call.has_unseen_wait = all(frame.f_globals["__name__"].startswith("rankwatch") for frame in frames)
         self._calls.append(call)
 
-    def _before_callbacks(self, calls: list[TorchCall]) -> None:
+    def _before_callbacks(self, current: int, calls: list[TorchCall]) -> None:
         self._works.unpin()
         # On the host, whoever holds a Work waits through it, and is seen doing so.
         unheld = [call for call in calls if call.plan.is_on_host and call.future and call.work and call.work() is None]
-        waits = [call.wait_here() for call in calls if call.plan.is_on_nccl and call.has_unseen_wait]
+        is_hooked = current == self._hooked_pass
+        awaited = (call for call in calls if call.has_unseen_wait or (call.gave_its_future and is_hooked))
+        waits = [call.wait_here() for call in awaited if call.plan.is_on_nccl]
         calls.clear()
         for call in unheld:
             self._recorder.waiting(call.records[0])
@@ -66,3 +77,4 @@ class Backward:
                 self._recorder.finish(call.records[0], state)
         for waited in waits:
             waited(None, None)
+        self.at_end()

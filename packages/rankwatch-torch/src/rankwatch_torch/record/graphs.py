@@ -18,6 +18,12 @@ def classes() -> list[type]:
     return list(filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))))
 
 
+def shared(calls: list[Plan]) -> bool | None:
+    """What `Recorder.begin` is told of the communicator of a graph with these calls."""
+    is_one = len({(plan.handle, None if plan.shared else plan.call.peer) for plan in calls}) == 1
+    return calls[0].shared if is_one else None
+
+
 class Graphs:
     """Keeps the calls of each capture, and records them as one launch at each replay."""
 
@@ -67,12 +73,11 @@ class Graphs:
         if streams.capturing():
             return lambda _result, error: None if error else self._capture_all(calls)
         launch, stream = InFlight(recorder), streams.current(calls[0].device)
+        options: dict[str, Any] = {"stream": stream, "batched": True, "shared": shared(calls)}
 
         def begin(plan: Plan) -> None:
             call, first = (plan.handle, plan.backend, plan.call), next(iter(launch.records), None)
-            launch.records.append(
-                recorder.begin(*call, numbered=plan.numbered, stream=stream, batched=True, first=first)
-            )
+            launch.records.append(recorder.begin(*call, numbered=plan.numbered, first=first, **options))
 
         # The rest follow the launch, so that recording them overlaps the device's work instead of delaying it.
         def after(_result: object, error: BaseException | None) -> None:

@@ -28,6 +28,8 @@ class TrackedGroup:
     backends: Mapping[str, str]
     is_connected: bool = False
     """A call has been made on its NCCL communicator."""
+    is_eager: bool = False
+    """The job has connected it by hand, which NCCL takes as it does `device_id`."""
 
 
 _NO_GROUP = TrackedGroup(None, {})
@@ -52,6 +54,8 @@ class Groups:
             around = self._recorder.around(by_name(getattr(c10d, name), observe))
             patches.wrap_everywhere(c10d, name, around, [sys.modules["torch.distributed"]])
         patches.wrap(c10d.ProcessGroup, "abort", self._recorder.around(self._abort))
+        for backend in private.backends_with(private.EAGER_CONNECT):
+            patches.wrap(backend, private.EAGER_CONNECT, self._recorder.around(self._connect))
 
     def lookup(self, group: Any) -> TrackedGroup:
         if known := _NO_GROUP if group is None else self._known.get(group):
@@ -162,6 +166,18 @@ class Groups:
                 self._remember(group, self._recorder.declare("split", members, description=group.group_desc))
 
         return after
+
+    def _connect(self, backend: Any, *args: Any, **kwargs: Any) -> After | None:
+        device, recorder = next(iter((*args, *kwargs.values())), None), self._recorder
+        for group, known in list(self._known.items()):
+            if known.handle and recorder.is_open(known.handle) and nccl.is_lazy_backend_of(group, backend, device):
+                is_first, known.is_connected, known.is_eager = not known.is_connected, True, True
+                for forget in recorder.on_change:
+                    forget()
+                if is_first:
+                    record = recorder.begin(known.handle, nccl.CONNECT, Call("connect"))
+                    return lambda _result, error: recorder.settle(record, error)
+        return None
 
     def _abort(self, group: Any) -> None:
         if (known := self._known.get(group)) and known.handle:

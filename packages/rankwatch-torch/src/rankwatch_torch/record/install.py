@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import traceback
 from contextlib import ExitStack
 from types import ModuleType
 
@@ -55,6 +56,7 @@ class Calls:
         self._python_patches = _CompilerProofPatches()
         self._offered: ModuleType | None = None
         self._is_replaced = False
+        self._switching = threading.RLock()
 
     def install(self, compiled: ModuleType | None) -> None:
         self._graphs.install(self._patches)
@@ -67,25 +69,32 @@ class Calls:
             self._undo.callback(self._python_patches.undo)
             self._kernels = Kernels(*self._parts)
             switch = self._recorder.shield(self._switch)
-            self._kernels.install(self._python_patches, self._undo, lambda: bool(self._offered and switch()))
+            self._kernels.install(
+                self._python_patches, self._undo, lambda *where: bool(self._offered and switch(*where))
+            )
 
     def offer(self, compiled: ModuleType) -> None:
         self._offered = compiled
 
-    def _switch(self) -> bool:
+    def _switch(self, backward_has_ended: bool = False) -> bool:
         """The Python kernels stay registered below the new ones, as one of them is running."""
-        if not self._is_replaced and self._offered and self._can_switch():
-            self._is_replaced = True
-            self._python_patches.undo()
-            CompiledKernels(self._offered, *self._parts).install(self._patches, self._undo)
+        with self._switching:
+            if not self._is_replaced and self._offered and self._can_switch(backward_has_ended):
+                self._python_patches.undo()
+                CompiledKernels(self._offered, *self._parts).install(self._patches, self._undo)
+                self._is_replaced = True
         return self._is_replaced
 
-    def _can_switch(self) -> bool:
-        """The dispatcher's table must not change under a thread that reads it without the GIL, as backward does."""
-        if not (self._kernels.can_be_replaced and self._python_patches.are_outermost):
+    def _can_switch(self, backward_has_ended: bool) -> bool:
+        """Neither the wrappers nor the dispatcher's table must change under another thread, such as autograd's."""
+        if not self._recorder.is_ready_for_compiled_calls():
             return False
-        in_backward = any(frame.f_code is private.backward_code() for frame in current_frames().values())
-        return not in_backward and private.backward_pass() is None and self._recorder.is_ready_for_compiled_calls()
+        frames, backward = current_frames(), private.backward_code()
+        running = {thread for thread, top in frames.items() if top.f_code is not backward} - {threading.get_ident()}
+        if not (self._kernels.can_be_replaced(running) and self._python_patches.are_outermost):
+            return False
+        passes = sum(one.f_code is backward for top in frames.values() for one, _ in traceback.walk_stack(top))
+        return passes == 1 if backward_has_ended else passes == 0 and private.backward_pass() is None
 
     def _start_estimate(self, _backend: object) -> After:
         """Inductor asks NCCL how long calls would take. They have real tensors, and are never sent."""

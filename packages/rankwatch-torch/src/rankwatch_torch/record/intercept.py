@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -33,9 +33,12 @@ class Kernels:
         self._backward = ddp.Backward(recorder, self._works)
         self._batches = Batches(recorder)
         self._in_batch: dict[int, tuple[Plan, list[int]]] = {}
+        self._callers: set[int] = set()
         self._failures = nccl.Failures(recorder)
 
-    def install(self, patches: Patches, undo: contextlib.ExitStack, is_replaced: Callable[[], bool | None]) -> None:
+    def install(self, patches: Patches, undo: contextlib.ExitStack, is_replaced: Callable[..., bool | None]) -> None:
+        """`is_replaced` is asked before each call, and with True at the end of a backward pass that made one."""
+        self._backward.at_end = functools.partial(is_replaced, True)
         around, order = self._recorder.around, Streams(self._recorder)
         calls, functional = private.library("c10d"), private.library(private.FUNCTIONAL)
         for library in (calls, functional):
@@ -56,16 +59,22 @@ class Kernels:
             patches.wrap(backend, private.END_GROUP, around(functools.partial(self._end_batch, has_work=False)))
         patches.wrap(torch.cuda.Event, "record", around(functools.partial(_on_event, order.record_event)))
         patches.wrap(torch.cuda.Event, "wait", around(functools.partial(_on_event, order.wait_event)))
+        for name in ddp.BUCKET_READERS:
+            patches.wrap(private.GradBucket, name, around(self._backward.read_bucket))
         for graph in graphs.classes():
             patches.wrap(graph, "replay", around(self._graphs.replay))
         self._recorder.each_tick.append(self._failures.poll)
 
-    @property
-    def can_be_replaced(self) -> bool:
-        """Whether no wait or batch that only these wrappers would see is to come."""
-        return self._batches.current() is None and not self._works.has_open_call_on_host
+    def can_be_replaced(self, running: Set[int]) -> bool:
+        """Whether no wait or batch that only these wrappers would see is to come, and no running thread makes calls."""
+        return (
+            self._callers.isdisjoint(running)
+            and not self._batches.any_is_open
+            and not self._works.has_open_call_on_host
+        )
 
     def _call(self, schema: ops.OpSchema, _keys: object, *args: Any) -> After | None:
+        self._callers.add(threading.get_ident())
         with private.plain_tensors():
             group = c10d.ProcessGroup.unbox(args[schema.group]) if schema.group >= 0 else None
             given, outputs = ops.read(schema, args, group), ops.addresses(args[:1])
@@ -99,7 +108,7 @@ class Kernels:
         )
         connect = None
         if plans.is_first_use(plan):
-            connect = recorder.begin(plan.handle, plans.CONNECT, Call("connect"), on_behalf_of=caller)
+            connect = recorder.begin(plan.handle, nccl.CONNECT, Call("connect"), on_behalf_of=caller)
         is_claimed = recorder.is_claimed
         if batch is not None:
             batch.first = batch.first or record

@@ -12,6 +12,9 @@ import torch
 from rankwatch.record import GroupHandle, Recorder, Streams
 from rankwatch_torch import private, streams, versions
 
+CONNECT = "nccl+connect"
+"""The backend on which the creation of a group's communicator is counted."""
+
 _FIRST, _SECOND, _SECOND_WITH_PAIRS = "ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"
 _FAILURES = ("TIMEOUT", "COMM_ERROR")
 
@@ -26,13 +29,20 @@ class Traits(NamedTuple):
     splits: bool = False
 
 
-def traits_of(group: Any, device: torch.device) -> Traits:
-    kind, is_eager = type(private.backend_on(group, device)).__name__, group.bound_device_id is not None
+def traits_of(group: Any, device: torch.device, *, is_eager: bool = False) -> Traits:
+    kind, is_eager = type(private.backend_on(group, device)).__name__, is_eager or group.bound_device_id is not None
     if kind == _FIRST:
         return Traits(is_eager and versions.imported() >= (2, 9), not is_eager, False, True)
     if kind in (_SECOND, _SECOND_WITH_PAIRS):
         return Traits(kind == _SECOND, not is_eager and versions.imported() < (2, 15), True, True)
     return Traits()
+
+
+def is_lazy_backend_of(group: Any, backend: object, device: object) -> bool:
+    """Whether this object runs the group's calls, and would create its communicator at the first."""
+    if not isinstance(device, torch.device) or not streams.is_nccl(private.backends_of(group).get(device.type, "")):
+        return False
+    return private.backend_on(group, device) is backend and traits_of(group, device).connects_at_first_use
 
 
 def is_split(parent: Any, backends: Mapping[str, str] | None = None) -> bool:

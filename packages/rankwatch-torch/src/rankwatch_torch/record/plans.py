@@ -12,9 +12,6 @@ from rankwatch_torch import streams
 from rankwatch_torch.record import nccl, ops
 from rankwatch_torch.record.groups import Groups, TrackedGroup
 
-CONNECT = "nccl+connect"
-"""The backend on which the creation of a group's communicator is counted."""
-
 _HOST_BACKENDS = ("gloo", "mpi")
 _MOST_PLANS = 1024
 
@@ -54,7 +51,7 @@ class Plans:
     def get(self, schema: ops.OpSchema, group: Any, given: ops.Arguments, batched: bool) -> Plan | None:
         """None for a call that is not recorded."""
         tracked, recorder = self._groups.lookup(group), self._recorder
-        plan = self._plans.get(key := (tracked, schema.op, given, batched))
+        plan = self._plans.get(key := (tracked, tracked.is_eager, schema.op, given, batched))
         if plan is None:
             plan = self._make(schema, tracked, group, given, batched)
             if len(self._plans) >= _MOST_PLANS:
@@ -78,7 +75,7 @@ class Plans:
         if not (streams.is_nccl(backend) and device.type != "cpu"):
             on_host = device.type == "cpu" or backend in _HOST_BACKENDS
             return Plan(tracked, backend, call, numbered, device, on_host, call.op == "monitored_barrier")
-        traits, is_message = nccl.traits_of(group, device), call.peer != ANY
+        traits, is_message = nccl.traits_of(group, device, is_eager=tracked.is_eager), call.peer != ANY
         call.tag = 0  # NCCL pairs messages by order alone
         if is_message and batched and not traits.shares_communicator:
             backend = "nccl+batch"  # it never pairs with a single message

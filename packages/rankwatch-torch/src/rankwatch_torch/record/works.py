@@ -38,6 +38,7 @@ class TorchCall(InFlight):
     future: Any = None
     work: weakref.ref[Any] | None = None
     has_unseen_wait: bool = False
+    gave_its_future: bool = False
     was_waited_for: bool = False
 
     def probe(self) -> State | None:
@@ -149,7 +150,7 @@ class Works:
     def _look(self, work: Any, *, takes_future: bool = False) -> None:
         if call := self._calls.get(id(work)):
             self.unpin()
-            call.has_unseen_wait |= takes_future
+            call.gave_its_future |= takes_future
             if call.plan.is_on_host or call.future:
                 call.expect_unseen_wait()
 

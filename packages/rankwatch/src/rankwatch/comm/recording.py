@@ -119,7 +119,9 @@ class RecordingTracer(Tracer):
             for request in requests:
                 call, stream = tracing.as_call(link, request), connection.stream(request.device)
                 channel = connection.channel(request, batch) or tracing.transport(link, request)
-                record = self._recorder.begin(handle, channel, call, stream=stream, batched=batch, first=first)
+                record = self._recorder.begin(
+                    handle, channel, call, stream=stream, batched=batch, shared=batch, first=first
+                )
                 first = first or record
 
     @contextlib.contextmanager

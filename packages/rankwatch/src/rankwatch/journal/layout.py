@@ -102,15 +102,21 @@ class EncodedCall(NamedTuple):
     """A number for what runs it on a device, one launch at a time. 0 where that is not known."""
 
 
-def encode(world: int, rank: int, group: int, backend: str, call: Call, numbered: bool, shared: bool) -> EncodedCall:
-    """`shared` says that a message runs on the group's communicator, and not on one of its two ranks alone."""
+def encode(
+    world: int, rank: int, group: int, backend: str, call: Call, numbered: bool, shared: bool | None
+) -> EncodedCall:
+    """`shared` says that a message runs on the group's communicator, and not on one of its two ranks alone.
+
+    It is None where the call's launch runs on several communicators.
+    """
+    communicator = group << 32 | (0 if shared else call.peer + 1) if group and shared is not None else 0
     names = (call.op.encode(), backend.encode(), call.dtype.encode(), call.reduce_op.encode())
     return EncodedCall(
         call, backend, group, world,
         ARGUMENTS.pack(world, *names, call.count, call.root, call.peer, call.tag),
         CHANNEL.pack(group, names[1], *route(rank, call.op, call.peer, call.tag)) if numbered and group else b"",
         ops.signature(call).encode(), _pack_splits(call), bool(call.tag), call.op == "destroy",
-        ops.flow(call.op) in ("all", "pairwise"), group << 32 | (0 if shared else call.peer + 1) if group else 0,
+        ops.flow(call.op) in ("all", "pairwise"), communicator,
     )  # fmt: skip
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+import weakref
 from dataclasses import dataclass, field
 
 from rankwatch.journal.layout import Record
 from rankwatch.record import cuda
 from rankwatch.record.recorder import After, GroupHandle, Probe, Recorder
 from rankwatch.task import State
+
+_event_numbers = itertools.count(1)
 
 
 @dataclass(eq=False)
@@ -79,6 +83,10 @@ class Batches:
         self._recorder = recorder
         self._open: dict[int, tuple[InFlight, int]] = {}
 
+    @property
+    def any_is_open(self) -> bool:
+        return bool(self._open)
+
     def current(self) -> InFlight | None:
         found = self._open.get(threading.get_ident()) if self._open else None
         return found[0] if found else None
@@ -119,15 +127,17 @@ class Streams:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        # Not by its address, which a new event that was never recorded may get.
+        self._numbers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     def record_event(self, event: object, stream: int) -> None:
         if writer := self._recorder.writer:
-            writer.record_event(id(event), stream)
+            writer.record_event(self._numbers.setdefault(event, next(_event_numbers)), stream)
 
     def wait_event(self, event: object, stream: int) -> None:
         """The stream's later work runs after the calls that the event's stream waited for when it was recorded."""
-        if writer := self._recorder.writer:
-            writer.wait_event(id(event), stream)
+        if (writer := self._recorder.writer) and (number := self._numbers.get(event)):
+            writer.wait_event(number, stream)
 
     def abort(self, group: GroupHandle, *, failed: bool) -> None:
         """The group's kernels are about to be freed, after which their events pass as if the calls had finished."""

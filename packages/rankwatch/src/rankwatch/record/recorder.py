@@ -252,8 +252,6 @@ class Recorder:
 
     def is_ready_for_compiled_calls(self) -> bool:
         """Whether an adapter can switch to its compiled module: the writer is compiled, and no thread is in a call."""
-        if self._built:
-            self._switch_writer(self._built)
         return self.writer is not None and not isinstance(self.writer, TaskWriter) and not self.writer.waits()
 
     def load(self, recipe: compiled.Recipe, later: Callable[[ModuleType], None] | None = None) -> Any:
@@ -388,13 +386,14 @@ class Recorder:
         batched: bool = False,
         timed: bool = False,
         on_behalf_of: FrameType | None = None,
-        shared: bool = False,
+        shared: bool | None = False,
         first: Record | None = None,
     ) -> Record:
         """Record a call before it is made. The thread counts as blocked in it until the next word on it.
 
         On a device, `stream` is the one that it is issued from, and `first` the task with which it is launched. Single
-        messages run on a communicator of their two ranks, or, if `shared`, on the group's.
+        messages run on a communicator of their two ranks, or, if `shared`, on the group's, as a batch does. `shared` is
+        None for a launch on several communicators.
         """
         if self._built:
             self._switch_writer(self._built)
@@ -402,7 +401,7 @@ class Recorder:
             self.follow_device()
         assert self.writer
         flags = (layout.BATCHED if batched else 0) | (layout.TIMED if timed else 0)
-        encoded = self.encode(group, backend, call, numbered, shared or batched)
+        encoded = self.encode(group, backend, call, numbered, shared)
         record = self.writer.begin(encoded, flags, stream, on_behalf_of, first)
         if self.is_claimed and call.op != "connect":
             self.claims[threading.get_ident()].append(record)
@@ -411,7 +410,9 @@ class Recorder:
             self._plugins.call("rankwatch_task_issued", task=self._task(record))
         return record
 
-    def encode(self, group: GroupHandle | None, backend: str, call: Call, numbered: bool, shared: bool) -> EncodedCall:
+    def encode(
+        self, group: GroupHandle | None, backend: str, call: Call, numbered: bool, shared: bool | None
+    ) -> EncodedCall:
         """What the writer needs of a call. A loop makes the same few again and again."""
         assert self._world is not None and self.place
         number, known = group.number if group else 0, self._encoded

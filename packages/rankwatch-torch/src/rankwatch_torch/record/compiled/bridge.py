@@ -16,7 +16,7 @@ from rankwatch.record import Patches, Recorder
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
-from rankwatch_torch.record import ddp, graphs, ops, plans
+from rankwatch_torch.record import ddp, graphs, nccl, ops, plans
 from rankwatch_torch.record.graphs import Graphs
 from rankwatch_torch.record.plans import Plans
 
@@ -56,6 +56,7 @@ class CompiledKernels:
         undo.callback(module.uninstall)
         methods = [
             *((c10d.Work, name, name) for name in ("wait", "get_future", "is_completed")),
+            *((private.GradBucket, name, "read_bucket") for name in ddp.BUCKET_READERS),
             (c10d.ProcessGroup, private.START_BATCH, "start_batch"),
             (c10d.ProcessGroup, private.END_BATCH, "end_batch"),
             (torch.cuda.Event, "record", "record_event"),
@@ -66,7 +67,7 @@ class CompiledKernels:
             methods += [(backend, private.START_GROUP, "start_batch"), (backend, private.END_GROUP, "end_group")]
         for owner, name, kind in methods:
             original = getattr(owner, name)
-            wrapper = module.wrap(kind, original, name, original.__doc__ or "")
+            wrapper = module.wrap(kind, original, name, _docstring(name, original))
             is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
             patches.replace(owner, name, staticmethod(wrapper.__func__) if is_static else wrapper)
         recorder.on_change.append(self._forget)
@@ -93,13 +94,22 @@ class CompiledKernels:
         if plan.is_on_nccl:
             recorder.follow_device()
         encoded = recorder.encode(plan.handle, plan.backend, plan.call, plan.numbered, plan.shared)
-        connect = plans.is_first_use(plan) and recorder.encode(plan.handle, plans.CONNECT, Call("connect"), True, True)
+        connect = plans.is_first_use(plan) and recorder.encode(plan.handle, nccl.CONNECT, Call("connect"), True, True)
         return plan, encoded, connect or None
 
     def _replayed(self, graph: Any) -> list[tuple[object, object]]:
         """The plan and the encoded call of each call in a graph."""
         encode, calls = self._recorder.encode, self._graphs.calls_of(graph)
-        return [(plan, encode(plan.handle, plan.backend, plan.call, plan.numbered, True)) for plan in calls]
+        shared = graphs.shared(calls)
+        return [(plan, encode(plan.handle, plan.backend, plan.call, plan.numbered, shared)) for plan in calls]
+
+
+def _docstring(name: str, original: Any) -> str:
+    """`inspect` reads a built-in function's signature from its docstring."""
+    if not inspect.isfunction(original):
+        return original.__doc__ or ""
+    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(original).parameters.values()]
+    return f"{name}{inspect.Signature(parameters)}\n--\n\n{original.__doc__ or ''}"
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

@@ -20,6 +20,9 @@ struct Pass {
     }
 };
 
+// The last pass in which a communication hook of DDP's ran. The GIL guards it.
+int hooked_pass = -1;
+
 bool runs_backward(PyFrameObject* frame) {
     static PyObject* code = nullptr;  // no initializer that runs Python: another thread could wait for it with the GIL
     if (!code) code = ask("backward_code").release().ptr();

@@ -80,12 +80,14 @@ template <bool takes_future>
 py::object look(const Method& method) {
     harmlessly([&] {
         if (InFlightRef call = method.in_flight()) {
-            if (takes_future) call->has_unseen_wait = true;
+            if (takes_future && call->pass == hooked_pass) call->has_unseen_wait = true;
             call->expect_unseen_wait();
         }
     });
     return method.call();
 }
+
+py::object read_bucket(const Method& method) { return hooked_pass = torch::autograd::get_current_graph_task_id(), method.call(); }
 
 py::object start_batch(const Method& method) {
     py::object result = method.call();
@@ -112,10 +114,13 @@ py::object on_event(const Method& method) {
     harmlessly([&] {
         if (!python->writer || !method.count) return;
         static PyObject *id = PyUnicode_InternFromString("stream_id"), *index = PyUnicode_InternFromString("device_index");
+        static PyObject* handle = PyUnicode_InternFromString("cuda_event");
+        uint64_t event = py::handle(method.args[0]).attr(handle).cast<uint64_t>();  // 0 until it is first recorded
+        if (!event) return;
         py::handle given = method.argument();
         uint64_t stream = given.is_none() ? plans->current_stream(c10::Device(c10::kCUDA))
                                           : plans->stream_number(given.attr(id).cast<c10::StreamId>(), given.attr(index).cast<int>());
-        (writer().*tell)(reinterpret_cast<uintptr_t>(method.args[0]), stream);
+        (writer().*tell)(event, stream);
     });
     return result;
 }
@@ -172,6 +177,7 @@ py::object wrap(const std::string& kind, py::object original, const std::string&
         {"wait", entry<wait>},
         {"get_future", entry<look<true>>},
         {"is_completed", entry<look<false>>},
+        {"read_bucket", entry<read_bucket>},
         {"start_batch", entry<start_batch>},
         {"end_batch", entry<end_batch<true>>},
         {"end_group", entry<end_batch<false>>},
