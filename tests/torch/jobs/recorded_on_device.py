@@ -107,6 +107,13 @@ def call_from_a_thread_that_has_set_no_device(rank):
 
 
 def child_is_forked(rank):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    gc.collect()
+    gc.disable()  # whatever a step leaves in a reference cycle is the child's to collect
+    for _ in range(4):
+        model(torch.ones(4)).sum().backward()
+        synchronize()
+    time.sleep(0.5)  # until NCCL's watchdog and the recorder have let go of them
     dist.all_reduce(torch.ones(4))
     work = dist.all_reduce(torch.ones(4), async_op=True)
     if not (child := os.fork()):
@@ -114,6 +121,7 @@ def child_is_forked(rank):
         time.sleep(0.3)
         os._exit(0)
     work.wait()
+    gc.enable()
     assert os.waitpid(child, 0)[1] == 0
     data = torch.utils.data.TensorDataset(torch.ones(4, 2, device="cpu"))
     with torch.device("cpu"):

@@ -51,7 +51,8 @@ class Backward:
         if call.work is None or self._pass is None or private.backward_pass() != self._pass:
             return
         if call.plan.is_on_nccl:
-            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            # Not this frame, which would then hold itself, and so the Work, until a forked child collects them.
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
             if any(frame.f_code is private.backward_code() for frame in frames):
                 return  # a nested pass, or one that runs on the caller's own thread
             call.has_unseen_wait = all(frame.f_globals["__name__"].startswith("rankwatch") for frame in frames)

@@ -6,7 +6,7 @@ import functools
 import threading
 import traceback
 from contextlib import ExitStack
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from rankwatch.record import After, Patches, Recorder, current_frames
 from rankwatch_torch import private
@@ -41,6 +41,11 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
     if private.is_imported():  # the job may hold init_process_group by a name of its own, or have called it
         install_the_rest()
         recorder.shield(groups.adopt)()
+
+
+def _stacks() -> dict[int, list[CodeType]]:
+    """Each thread's functions, innermost first. Frames would keep the call's tensors in a reference cycle."""
+    return {thread: [one.f_code for one, _ in traceback.walk_stack(top)] for thread, top in current_frames().items()}
 
 
 class Calls:
@@ -89,11 +94,11 @@ class Calls:
         """Neither the wrappers nor the dispatcher's table must change under another thread, such as autograd's."""
         if not self._recorder.is_ready_for_compiled_calls():
             return False
-        frames, backward = current_frames(), private.backward_code()
-        running = {thread for thread, top in frames.items() if top.f_code is not backward} - {threading.get_ident()}
+        backward, stacks = private.backward_code(), _stacks()
+        running = {thread for thread, codes in stacks.items() if codes[0] is not backward} - {threading.get_ident()}
         if not (self._kernels.can_be_replaced(running) and self._python_patches.are_outermost):
             return False
-        passes = sum(one.f_code is backward for top in frames.values() for one, _ in traceback.walk_stack(top))
+        passes = sum(code is backward for codes in stacks.values() for code in codes)
         return passes == 1 if backward_has_ended else passes == 0 and private.backward_pass() is None
 
     def _start_estimate(self, _backend: object) -> After:
