@@ -51,8 +51,6 @@ def test_limit_on_file_size(tmp_path):
         ("rankwatch", "1 / 0"),
         ("rankwatch", "@hookimpl\ndef rankwatch_task_issued(task): 1 / 0"),
         ("rankwatch", "@hookimpl\ndef rankwatch_task_finished(task): raise SystemExit(1)"),
-        ("rankwatch.tools", "@hookimpl\ndef rankwatch_diagnose(snapshot): 1 / 0"),
-        ("rankwatch.tools", "@hookimpl\ndef rankwatch_diagnose(snapshot): return 'a fault'"),
         ("rankwatch.tools", "@hookimpl\ndef rankwatch_verdict(verdict): 1 / 0"),
     ],
 )
@@ -75,6 +73,7 @@ def test_bug_in_the_watcher(tmp_path):
     bug = "import rankwatch.watch.worlds as w, rankwatch.cli.main as m; w.Worlds.seat = None; m.main()"
     run = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env(), watcher=[sys.executable, "-c", bug])
     assert_unharmed(run, "the watcher stopped on TypeError")
+    assert run.verdict["cause"] == "unknown"
 
 
 def test_killed_watcher_leaves_a_job_that_runs_on_and_can_be_analyzed(tmp_path):

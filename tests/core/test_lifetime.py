@@ -27,6 +27,7 @@ class Mark(device.Mark):
     def hold_up_current_stream(self):
         pass
 
+attach.attach_from_environment()
 recorder = attach.recorder
 group = recorder.enter("job", 0, 1)
 for probe in (Mark("mark").passed, lambda work=Event("work"): None):

@@ -27,9 +27,11 @@ def with_fault(tmp_path, seed, on_device, inject, needed=False):
     return culprit, Simulation(tmp_path, random, programs, on_device=on_device)
 
 
-def test_correct_program_gets_no_verdict(tmp_path, seed, on_device):
+@pytest.mark.parametrize("is_odd", [False, True], ids=["plain", "with threads, callbacks, caught errors and bytes"])
+def test_correct_program_gets_no_verdict(tmp_path, seed, on_device, is_odd):
     random = Random(seed)
-    simulation = Simulation(tmp_path, random, generate(random, on_device=on_device), on_device=on_device)
+    programs = generate(random, on_device=on_device, is_odd=is_odd)
+    simulation = Simulation(tmp_path, random, programs, on_device=on_device)
     assert {verdict.cause for verdict in simulation.run()} == {"none"}
     assert all(rank.ending for rank in simulation.ranks)
 

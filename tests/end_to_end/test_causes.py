@@ -58,7 +58,7 @@ def test_call_left_out_on_a_subgroup_is_named_though_it_shows_as_a_cycle(tmp_pat
         ("reduce_scatter_size", 3, [0], "size"),
         ("splits", 3, [1], "splits"),
         ("message_size", 2, [0, 1], "size"),
-        ("one_message_is_short", 2, [0, 1], "size"),
+        ("message_of_another_dtype", 2, [0, 1], "dtype"),
         ("tag", 3, [0, 1], "tag"),
         ("new_group_ranks", 3, [2], "new_group"),
     ],
@@ -187,3 +187,13 @@ def test_report_mode_gives_the_verdict_and_leaves_the_job_running(tmp_path):
         with pytest.raises(TimeoutExpired):
             run.process.wait(5)
         assert (run.verdict["culprits"], run.verdict["final"]) == ([0], False)
+
+
+def test_job_that_breaks_what_a_proof_might_assume_is_healthy(tmp_path):
+    assert_healthy(run_scenario(tmp_path, "healthy", "odd_but_right", 3))
+
+
+def test_calls_that_differ_harmlessly_get_a_note(tmp_path):
+    run = run_scenario(tmp_path, "healthy", "a_buffer_for_the_largest_message", 2)
+    assert_healthy(run)
+    assert "pairs with" in run.verdict["notes"][0]

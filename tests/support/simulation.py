@@ -1,11 +1,12 @@
 """Generated programs, run through the real recorder, journals and rules by a scheduler that a seed controls."""
 
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
-from rankwatch import Call, Ending, State
+from rankwatch import Call, CommTimeout, Ending, State
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import IN_RANKS, TOOLS, Plugins
-from rankwatch.record import Recorder
+from rankwatch.record import Recorder, threads
 from rankwatch.watch.evidence import Evidence, Member, weigh
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
@@ -28,9 +29,11 @@ class Step:
     members: tuple
     call: Call
     delay: int = 0
+    by: str = ""
+    """A "thread" or the last call's "callback" makes it, or it is a "probe" whose timeout the job catches."""
 
 
-def generate(random, *, on_device):
+def generate(random, *, on_device, is_odd=False):
     """Steps that every rank takes in one global order cannot deadlock, on any backend."""
     size = random.randint(3, 6)
     everyone = tuple(range(size))
@@ -48,9 +51,40 @@ def generate(random, *, on_device):
             call = Call(op, "float32", line, root=random.choice(members) if op in ("broadcast", "reduce") else -1)
             for rank in members:
                 programs[rank].append(Step(line, members, call, delay))
+        if is_odd and random.random() < 0.4:
+            _add_an_oddity(random, programs, line, on_device)
     for program in programs:
         program.append(Step(99, everyone, Call("barrier")))
     return programs
+
+
+def _add_an_oddity(random, programs, line, on_device):
+    """What a healthy job may do, and a proof might assume that it does not."""
+    everyone = tuple(range(len(programs)))
+    first, second, third = random.sample(everyone, 3)
+    kind = random.choice(("bytes", "probe") if on_device else ("bytes", "probe", "thread", "callback"))
+    if kind == "bytes":
+        for rank, program in enumerate(programs):
+            tensor = ("uint8", 4 * line) if rank == second else ("float32", line)
+            program.append(Step(line, everyone, Call("broadcast", *tensor, root=first)))
+    elif kind == "probe":
+        programs[first].append(Step(line, (first, second), Call("all_reduce", "float32", 1), by=kind))
+    else:  # the first rank waits for the answer to a message that it has yet to send
+        pair = tuple(sorted((first, third)))
+        for rank in pair:
+            programs[rank].append(Step(line, pair, Call("all_reduce", "float32", line), delay=99))
+        for rank, op, peer in (
+            (first, "send", second),
+            (second, "recv", first),
+            (second, "send", first),
+            (first, "recv", second),
+        ):
+            call = Call(op, "float32", line, peer=peer, tag=100 + line)
+            programs[rank].append(Step(line, everyone, call, by=kind * ((rank, op) == (first, "send"))))
+
+
+def _size(call):
+    return call.count * (1 if call.dtype == "uint8" else 4)
 
 
 @dataclass(eq=False)
@@ -74,6 +108,8 @@ class _Rank:
     reader: JournalReader = None
     actions: object = None
     flights: list = field(default_factory=list)
+    later: list = field(default_factory=list)
+    """Each call that a thread or a callback will make: who, after which flight, and how."""
     ending: Ending = None
     seen: Member = None
     steady_since: float = 0.0
@@ -147,8 +183,13 @@ class Simulation:
             for flight in rank.flights:
                 if not flight.done and self._can_finish(flight):
                     flight.done = self._moved = True
+        for entry in [*rank.later]:
+            if entry[1].done if entry[0] == "callback" else everything:
+                rank.later.remove(entry)
+                self._moved |= all([*entry[2]])
         if (everything or choice > 0.85) and not rank.ending:
-            rank.recorder.tick()
+            with mock.patch.object(threads, "free_threads", lambda _: sum(by == "thread" for by, *_ in rank.later)):
+                rank.recorder.tick()
         if everything or 0.3 <= choice <= 0.85:
             self._moved |= next(rank.actions, False)
 
@@ -161,7 +202,7 @@ class Simulation:
             elif call.op == "send" or (call.op == "reduce" and rank != call.root):
                 needed = ()
         others = [self._flights.get((peer, flight.key)) for peer in needed]
-        fits = (other and other.has_started and other.step.call.count == call.count for other in others)
+        fits = (other and other.has_started and _size(other.step.call) == _size(call) for other in others)
         return flight.has_started and all(fits)
 
     def _play(self, rank, program):
@@ -171,6 +212,11 @@ class Simulation:
             if step in ("die", "stall"):
                 rank.ending = Ending(self.now, signal="SIGKILL") if step == "die" else None
                 return
+            if step.by == "probe":
+                record = recorder.begin(recorder.declare(f"probe {step.line}", step.members), "backend", step.call)
+                yield True
+                recorder.fail(record, CommTimeout("nobody came"))
+                continue
             if step.members not in groups:
                 groups[step.members] = recorder.declare(str(step.members), step.members)
             call = step.call
@@ -182,15 +228,13 @@ class Simulation:
             arguments = (groups[step.members], "backend", replace(call))
             line = 4 * step.line - (2 if call.root == rank.number else 0)
             code = compile("\n" * (line - 1) + "begin(*arguments, stream=stream)", "/job/train.py", "eval")
-            flight.record = eval(
-                code, {"begin": recorder.begin, "arguments": arguments, "stream": int(self._on_device)}
-            )
-            yield True
-            rank.flights.append(flight)
-            self._flights[rank.number, flight.key] = flight
-            recorder.started(flight.record, lambda f=flight: State.FINISHED if f.done else None, waits_seen=True)
+            if step.by:
+                if step.by == "callback":
+                    recorder.expect_unseen_wait(rank.flights[-1].record)
+                rank.later.append((step.by, rank.flights[-1], self._issue(rank, flight, code, arguments)))
+                continue
+            yield from self._issue(rank, flight, code, arguments)
             pending.append((place + step.delay, flight))
-            yield True
             for entry in [entry for entry in pending if entry[0] <= place or step is program[-1]]:
                 pending.remove(entry)
                 yield from self._wait(recorder, entry[1], fenced)
@@ -199,6 +243,15 @@ class Simulation:
         recorder.leave()
         yield True
         rank.ending = Ending(self.now, exit_code=0)
+        yield True
+
+    def _issue(self, rank, flight, code, arguments):
+        recorder = rank.recorder
+        flight.record = eval(code, {"begin": recorder.begin, "arguments": arguments, "stream": int(self._on_device)})
+        yield True
+        rank.flights.append(flight)
+        self._flights[rank.number, flight.key] = flight
+        recorder.started(flight.record, lambda: State.FINISHED if flight.done else None, waits_seen=True)
         yield True
 
     def _wait(self, recorder, flight, fenced):

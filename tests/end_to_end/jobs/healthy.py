@@ -1,5 +1,7 @@
 import contextlib
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -139,6 +141,71 @@ def a_buffer_for_the_largest_message(rank):
             dist.send(torch.ones(size), 1)
         elif rank == 1:
             dist.recv(torch.ones(8), 0)
+
+
+def shorter_chunks_and_bytes(rank):
+    buffer = torch.empty(4)
+    for chunk in torch.arange(10.0).split(4):
+        dist.broadcast(chunk if rank == 0 else buffer, 0)
+        assert rank == 0 or torch.equal(buffer[: len(chunk)], chunk)
+        if rank < 2:
+            dist.send(chunk, 1) if rank == 0 else dist.recv(buffer, 0)
+    dist.broadcast(torch.ones(4).view(torch.uint8) if rank == 0 else buffer, 0)
+    assert rank == 0 or buffer.tolist() == [1] * 4
+    parts = [torch.full((3,), float(rank)), torch.empty(3)]
+    dist.all_to_all_single(*[part.view(torch.uint8) if rank == 1 else part for part in parts[::-1]])
+    assert parts[1].tolist() == [0, 1, 2]
+    time.sleep(1)
+    for _ in range(5000):  # until the journals have forgotten those calls
+        dist.barrier()
+
+
+def a_callback_makes_the_missing_call(rank):
+    pair, value = dist.new_group([0, 2]), torch.ones(1)
+    if rank == 0:
+        sent = dist.all_reduce(value, group=pair, async_op=True).get_future().then(lambda _: dist.send(value, 1))
+        dist.recv(torch.empty(1), 1)
+        sent.wait()
+    elif rank == 1:
+        dist.recv(value, 0)
+        dist.send(value, 0)
+    else:
+        time.sleep(3)
+        dist.all_reduce(value, group=pair)
+
+
+def worlds_under_two_prefixes(rank):
+    """Ranks 0 and 2 each lead a world of two. Rank 2's other member, a child, comes before rank 1 does."""
+    store = dist.distributed_c10d._get_default_store()
+    dist.barrier()
+    dist.destroy_process_group()
+    command = """if True:
+        import os, torch, torch.distributed as dist
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        dist.init_process_group("gloo", store=dist.PrefixStore("b", store), rank=1, world_size=2)
+        dist.all_reduce(torch.ones(2))
+    """
+    child = subprocess.Popen([sys.executable, "-c", command]) if rank == 2 else None
+    own = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    if rank:
+        store.wait(["first" if rank == 2 else "second"])
+        time.sleep(0.3)
+    else:
+        store.set("first", "")
+    dist.init_process_group("gloo", store=dist.PrefixStore("aab"[rank], own), rank=rank % 2, world_size=2)
+    dist.all_reduce(torch.ones(1 + rank // 2))
+    if child:
+        store.set("second", "")
+        child.wait()
+    time.sleep(1)
+    own.add("done", 1)
+    while rank == 0 and own.add("done", 0) < 3:
+        time.sleep(0.05)
+
+
+def odd_but_right(rank):
+    for part in (shorter_chunks_and_bytes, a_callback_makes_the_missing_call, worlds_under_two_prefixes):
+        part(rank)
 
 
 if __name__ == "__main__":

@@ -61,10 +61,10 @@ def new_group_ranks(rank):
     dist.barrier()
 
 
-def one_message_is_short(rank):
+def message_of_another_dtype(rank):
     for step in range(4):
         if rank == 0:
-            dist.send(torch.ones(2 if step == 2 else 4), 1)  # !
+            dist.send(torch.ones(4, dtype=torch.int32 if step == 2 else None), 1)  # !
         else:
             dist.recv(torch.ones(4), 0)
 

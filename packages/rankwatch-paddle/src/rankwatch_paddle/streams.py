@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import paddle
 
 from rankwatch.backend import Device
-from rankwatch.record import After, Patches, Recorder, Streams, device
+from rankwatch.record import After, Patches, Recorder, Streams, device, ignoring
 from rankwatch_paddle import private
 
 _BLOCKING_WAIT = "FLAGS_nccl_blocking_wait"
@@ -61,7 +60,7 @@ def install(recorder: Recorder, patches: Patches) -> None:
 
 def _on_a_gpu(stream: Any, tell: Callable[[int], None]) -> After:
     def after(_result: object, error: BaseException | None) -> None:
-        with contextlib.suppress(AttributeError, TypeError, ValueError):  # another device's stream has no CUDA handle
+        with ignoring(AttributeError, TypeError, ValueError):  # another device's stream has no CUDA handle
             if error is None:
                 tell(_number(stream or paddle.device.current_stream()))
 

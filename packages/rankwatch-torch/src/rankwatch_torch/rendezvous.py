@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
+
+_prefixes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+def note_prefix(made: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Observes the making of a PrefixStore, which has no way to read its prefix."""
+    given = dict(zip(("prefix", "store"), args, strict=False), **kwargs)
+    if given.keys() == {"prefix", "store"} and hasattr(given["store"], "set"):
+        _prefixes[made] = f"{_prefixes.get(given['store'], '')}{given['prefix']}/"
 
 
 def of_arguments(arguments: Mapping[str, Any]) -> tuple[object, int, int]:
@@ -17,8 +27,10 @@ def of_arguments(arguments: Mapping[str, Any]) -> tuple[object, int, int]:
         given = (arguments.get(name), query.get(name), os.environ.get(name.upper()) if url.scheme == "env" else None)
         return next((int(str(value)) for value in given if str(value).isdecimal()), -1)
 
-    if arguments.get("store") is not None:
-        where = of_store(arguments["store"])
+    if hasattr(arguments.get("store"), "set"):
+        # Worlds may share a store. The prefix that torch gives a store of its own making tells none apart.
+        prefix = _prefixes.get(arguments["store"], "").removesuffix("default_pg/")
+        where = (of_store(arguments["store"]), prefix) if prefix else of_store(arguments["store"])
     elif url.scheme == "env":
         where = _at(os.environ.get("MASTER_PORT", ""))
     else:

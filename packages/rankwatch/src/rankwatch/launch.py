@@ -12,6 +12,7 @@ _ANY = (
     *_MPI,
     ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
 )
+RANK_VARIABLES = tuple(rank for rank, _ in _ANY)
 
 
 def number(variable: str) -> int | None:
@@ -30,7 +31,7 @@ def launched_as(*, by_mpi: bool = False) -> tuple[int, int] | None:
 
 def launcher() -> int:
     """The pid of the process that started this host's ranks. A wrapper script in between is passed over."""
-    mine = {f"{rank}={os.environ[rank]}".encode() for rank, _ in _ANY if rank in os.environ}
+    mine = {f"{rank}={os.environ[rank]}".encode() for rank in RANK_VARIABLES if rank in os.environ}
     pid = os.getppid()
     try:
         while mine and mine <= set(_read(pid, "environ").split(b"\0")):

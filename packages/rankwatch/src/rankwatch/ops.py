@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 Flow = Literal["all", "from_root", "to_root", "pairwise", "out", "in", "create", "local"]
@@ -41,6 +43,8 @@ _OPAQUE = Op("local")
 
 TAKES_SHORT_MESSAGES = ("gloo", "mpi")
 """The backends on which a receive's buffer may be larger than the message."""
+BYTES = ("uint8", "int8")
+"""These pair with a tensor of any dtype, in a call that only copies."""
 
 
 class Arguments(Protocol):
@@ -63,6 +67,30 @@ def agreed(call: Arguments) -> dict[str, object]:
     if not call.count and "dtype" in values:
         values["dtype"] = ""  # an empty tensor's type never travels
     return values
+
+
+def only_copies(op: str) -> bool:
+    agree = OPS.get(op, _OPAQUE).agree
+    return "dtype" in agree and "reduce_op" not in agree
+
+
+def may_differ(op: str, dtype: str, backend: str) -> bool:
+    """Whether a call can rightly have other arguments than its peers'."""
+    return only_copies(op) and (dtype in BYTES or (op == "broadcast" and backend in TAKES_SHORT_MESSAGES))
+
+
+def comparable_sizes(tensors: Sequence[tuple[str, int]]) -> list[int] | None:
+    """The sizes of some dtypes and counts in one unit. None where two are typed, and differently."""
+    dtypes = {dtype for dtype, count in tensors if count}
+    if len(dtypes.difference(BYTES)) > 1:
+        return None
+    return [count * (1 if len(dtypes) == 1 else width(dtype)) for dtype, count in tensors]
+
+
+def width(dtype: str) -> int:
+    """The bytes of one element. Each dtype but bool has its bits in its name."""
+    bits = re.search(r"\d+", dtype)
+    return max(int(bits[0]) // 8, 1) if bits else 1
 
 
 def signature(call: Arguments) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -12,6 +10,7 @@ from typing import Any
 import pluggy
 
 from rankwatch import hookspecs
+from rankwatch.interrupts import raised_by_signal_handler
 
 IN_RANKS = "rankwatch"
 TOOLS = "rankwatch.tools"
@@ -28,13 +27,6 @@ class PluginInfo:
     version: str = ""
     hooks: tuple[str, ...] = ()
     error: str = ""
-
-
-def raised_by_signal_handler(error: BaseException) -> bool:
-    """A handler runs between any two lines, ours included. What it raises is the job's, and must reach the job."""
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _result(impl: pluggy.HookImpl, expect: type, arguments: dict[str, object]) -> object:
@@ -66,6 +58,11 @@ class Plugins:
 
     def implements(self, hook: str) -> bool:
         return bool(self._active(hook))
+
+    def failures(self, hook: str) -> list[str]:
+        """What went wrong with each plugin that has this hook and is switched off."""
+        broken = (info for info in self.found.values() if info.error and hook in info.hooks)
+        return [f"{info.name} {info.error}" for info in broken]
 
     def call(
         self, hook: str, *, expect: type = object, on_error: Callable[[], None] | None = None, **arguments: object
@@ -109,6 +106,8 @@ class Plugins:
                 raise ValueError("hook wrappers are not supported, as their failure could not be contained")
             self.found[info.name] = replace(info, hooks=tuple(sorted(hook.name for hook in hooks)))
         except (Exception, SystemExit) as error:
+            if raised_by_signal_handler(error):
+                raise
             self._pluggy.set_blocked(info.name)
             self._switch_off(info.name, "failed to load", error)
 

@@ -55,6 +55,8 @@ class Ending:
     """It is gone without a word, and its status could not be learned."""
     native_thread: bool = False
     """It crashed on a thread that runs no Python."""
+    by_itself: bool = False
+    """It sent itself the signal."""
 
     @property
     def abnormal(self) -> bool:
@@ -216,6 +218,8 @@ class RankState:
     """Like `timings`, it is None where the tasks tell all."""
     device_error: int = 0
     """The CUDA error with which its own device has faulted."""
+    lenient: frozenset[str] = frozenset()
+    """The keys of the groups on which it has made a call that may rightly differ from its peers', as one of bytes."""
 
     @_lazy
     def history(self) -> History:

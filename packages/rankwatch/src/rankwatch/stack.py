@@ -11,7 +11,7 @@ _GENERATED = re.compile(r"^<|/torchinductor[^/]*/|/\w\w/c[a-z2-7]{51}\.py$")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 _FRAMEWORK = re.compile(r"/(site|dist)-packages/(torch|paddle)/")
-_OURS = re.compile(r"/(src|site-packages|dist-packages)/rankwatch(_torch|_paddle)?/")
+_OURS = re.compile(r"/(src|site-packages|dist-packages)/(rankwatch(_torch|_paddle)?/|_rankwatch_startup\.py$)")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from rankwatch import ANY, Call, State
-from rankwatch.record import After, Batches, Patches, Record, Recorder
+from rankwatch.record import After, Batches, Patches, Record, Recorder, ignoring
 from rankwatch_paddle import private
 from rankwatch_paddle.record import calls
 from rankwatch_paddle.record.calls import Spelling
@@ -76,11 +76,10 @@ class Methods:
         return self._begin(known, call, True) if known and call else None
 
     def _describe(self, known: Known, spelling: Spelling, given: Mapping[str, Any]) -> Call | None:
-        try:
+        call = None
+        with ignoring(AttributeError, IndexError, TypeError, ValueError):  # the call is about to refuse its arguments
             call = calls.describe(spelling, given, known.handle.info.members if known.handle else (), known.size)
-        except (AttributeError, IndexError, TypeError, ValueError):
-            return None  # the call itself is about to refuse these arguments
-        if known.backend == "gloo":
+        if call and known.backend == "gloo":
             self._mind_the_traps(known, call)
         return call
 

@@ -53,6 +53,7 @@ class Groups:
         for name, observe in observers.items():
             around = self._recorder.around(by_name(getattr(c10d, name), observe))
             patches.wrap_everywhere(c10d, name, around, [sys.modules["torch.distributed"]])
+        patches.wrap(c10d.PrefixStore, "__init__", self._recorder.around(rendezvous.note_prefix))
         patches.wrap(c10d.ProcessGroup, "abort", self._recorder.around(self._abort))
         for backend in private.backends_with(private.EAGER_CONNECT):
             patches.wrap(backend, private.EAGER_CONNECT, self._recorder.around(self._connect))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rankwatch import State
-from rankwatch.record import After, InFlight, Patches, Recorder
+from rankwatch.record import After, InFlight, Patches, Recorder, ignoring
 from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
 from rankwatch_torch.record import ops
@@ -47,11 +47,10 @@ class TorchCall(InFlight):
             return None
         if self.plan.is_on_host:
             self.future = None  # gloo's holds the outputs
-        try:
+        with ignoring(Exception):
             value = future.value()
-        except Exception:
-            return State.FAILED
-        return State.FAILED if self.plan.is_on_nccl and int(value) else State.FINISHED
+            return State.FAILED if self.plan.is_on_nccl and int(value) else State.FINISHED
+        return State.FAILED
 
     def wait_here(self, *, blocks: bool = False, timed: bool = False) -> After:
         """`wait`, by this thread or on its current stream."""
@@ -77,6 +76,7 @@ class Works:
         self._calls: dict[int, TorchCall] = {}
         self._by_output: dict[int, list[TorchCall]] = {}
         self._dropped: deque[TorchCall] = deque()
+        self._forgetting = threading.RLock()
         # The caller gets the very object that we unboxed only if it is still alive then. So it is pinned, until
         # that thread's next call or wait, or for two ticks.
         self._pins: dict[int, object] = {}
@@ -106,9 +106,10 @@ class Works:
         plan = call.plan
         if work is not None:
             call.future = self._future(call, work)
-            key = id(work)
-            call.work = weakref.ref(work, lambda _: self._forget(key))
-            self._calls[key], self._pins[threading.get_ident()] = call, work
+            self._forget(id(work))
+            # With no callback: what a signal handler raises in one is lost.
+            call.work = weakref.ref(work)
+            self._calls[id(work)], self._pins[threading.get_ident()] = call, work
         for address in () if is_synchronous else filter(None, outputs):
             earlier = self._by_output.get(address, [])[-_MOST_ON_ONE_BUFFER:]
             self._by_output[address] = [c for c in earlier if not (c is call or c.was_waited_for) and c.is_open] + [
@@ -134,7 +135,7 @@ class Works:
         return self._wait_for([call for call in calls if not call.was_waited_for], timed=False)
 
     def _wait(self, work: Any, timeout: object = None, *_args: object, **_kwargs: object) -> After | None:
-        call = self._calls.get(id(work))
+        call = self._find(work)
         return self._wait_for([call], timed=bool(timeout)) if call else None
 
     def _wait_for(self, calls: list[TorchCall], *, timed: bool) -> After:
@@ -148,7 +149,7 @@ class Works:
         return after
 
     def _look(self, work: Any, *, takes_future: bool = False) -> None:
-        if call := self._calls.get(id(work)):
+        if call := self._find(work):
             self.unpin()
             call.gave_its_future |= takes_future
             if call.plan.is_on_host or call.future:
@@ -157,21 +158,29 @@ class Works:
     def _future(self, call: TorchCall, work: Any) -> Any:
         kind = (call.plan.backend, call.plan.call.op)
         if kind not in self._futureless:
-            with contextlib.suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 if call.plan.is_on_nccl:  # NCCL's ordinary future is complete as soon as the call is queued
                     return work.get_future_result() if call.plan.has_result else None
                 return self._get_future(work)
             self._futureless.add(kind)
         return None
 
+    def _find(self, work: Any) -> TorchCall | None:
+        call = self._calls.get(id(work))
+        return call if call and call.work and call.work() is work else None
+
     def _forget(self, key: int) -> None:
-        """Called by the garbage collector, at any point of any thread, so the rest is left to the monitor."""
-        call = self._calls.pop(key, None)
+        """Forget a call whose Work has been freed. The rest is left to the monitor."""
+        with self._forgetting:
+            call = self._calls.get(key)
+            call = self._calls.pop(key) if call and call.work and call.work() is None else None
         if call and call.is_open:
             self._dropped.append(call)
 
     def _tidy(self) -> None:
         self._old_pins, self._pins = self._pins, {}
+        for key in self._calls.copy():
+            self._forget(key)
         while self._dropped:
             call = self._dropped.popleft()
             if call.plan.is_on_host or call.future:
@@ -191,17 +200,20 @@ class Works:
                 held.clear()
 
     def _method(self, name: str, before: Callable[..., After | None], original: Callable[..., Any]) -> Any:
-        conclude = self._recorder.conclude
+        conclude, recover = self._recorder.conclude, self._recorder.recover
 
         def method(work: Any, *args: object, **kwargs: object) -> Any:
-            after = before(work, *args, **kwargs)
+            after = None
             try:
+                after = before(work, *args, **kwargs)
                 result = original(work, *args, **kwargs)
+                pending, after = after, None
+                conclude(pending, result, None)
+                return result
             except BaseException as error:
                 conclude(after, None, error)
+                recover(error)
                 raise
-            conclude(after, result, None)
-            return result
 
         # For a Work subclassed in Python, pybind calls us back without end unless the calling frame has the
         # method's name and the object as its first argument. That is why `Recorder.around` does not serve.

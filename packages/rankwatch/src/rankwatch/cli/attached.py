@@ -16,9 +16,9 @@ from rankwatch.watch.watcher import Options
 def main() -> None:
     spool, pointer, folder, *options = json.loads(sys.argv[1])
     path = Path(folder) if folder else new_folder()
-    _, verdict, is_relayed = follow(
-        Path(spool), pointer, Options(path, *options), Plugins(TOOLS, console.warn).load(), voice(path)
+    _, verdict, is_relayed, page = follow(
+        Path(spool), pointer, Options(path, *options), Plugins(TOOLS, console.warn).load(), voice()
     )
     # It may outlive the command by a moment, so it speaks only of a fault.
     if verdict and verdict.is_fault and verdict.coverage.seen:
-        say(verdict, path, is_relayed=is_relayed)
+        say(verdict, page, is_relayed=is_relayed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import os
 import time
@@ -13,7 +15,9 @@ from rankwatch.cli import console
 from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import Plugins
 from rankwatch.report import terminal
+from rankwatch.text import printable
 from rankwatch.verdict import Verdict
+from rankwatch.watch.permissions import mode_in
 from rankwatch.watch.supervise import supervise
 from rankwatch.watch.watcher import Options, Voice
 
@@ -73,35 +77,48 @@ def run(
     path = Path(folder) if folder else new_folder()
     options = Options(path, stall_after, on_fault == "kill", kill_after)
     try:
-        status, verdict, is_relayed = supervise(command, options, plugins, voice(path))
+        status, verdict, is_relayed, page = supervise(command, options, plugins, voice())
     except OSError as error:
+        with contextlib.suppress(OSError):
+            if not folder:
+                os.removedirs(path)
         missing = isinstance(error, FileNotFoundError)
         console.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
         return 127 if missing else 126
     if verdict:
-        say(verdict, path, is_relayed=is_relayed)
+        say(verdict, page, is_relayed=is_relayed)
     return status
 
 
-def say(verdict: Verdict, folder: Path, *, is_relayed: bool) -> None:
+def say(verdict: Verdict, page: Path, *, is_relayed: bool) -> None:
     """Watchers may share a terminal, so only the judge prints more than the first line."""
-    text = terminal.render(verdict, str(folder / "report.html"))
+    text = terminal.render(verdict, str(page))
     console.say(text.partition("\n")[0] + "\n" if is_relayed else "\n" * verdict.is_fault + text)
 
 
-def voice(folder: Path) -> Voice:
-    def announce(verdict: Verdict, is_relayed: bool = False) -> None:
-        if verdict.is_fault:
-            say(verdict, folder, is_relayed=is_relayed)
-        else:
-            console.say("rankwatch: the job moves again; the verdict is withdrawn\n")
+def voice() -> Voice:
+    def inform(news: str) -> None:
+        console.say(f"rankwatch: {printable(news)}\n")
 
-    return Voice(console.warn, announce, lambda verdict: announce(verdict, is_relayed=True))
+    def announce(verdict: Verdict, page: Path, is_relayed: bool = False) -> None:
+        if verdict.is_fault:
+            say(verdict, page, is_relayed=is_relayed)
+        else:
+            inform("the job moves again; the verdict is withdrawn")
+
+    return Voice(console.warn, announce, lambda verdict: announce(verdict, Path(), is_relayed=True), inform)
 
 
 def new_folder() -> Path:
-    path = Path("rankwatch-runs", time.strftime("%Y-%m-%dT%H-%M-%S"))
-    return path.with_name(f"{path.name}-{os.getpid()}") if os.path.exists(path) else path
+    """Make a folder that no other job has, though it has started in the same second."""
+    parent, name = Path("rankwatch-runs"), time.strftime("%Y-%m-%dT%H-%M-%S")
+    with contextlib.suppress(OSError):  # the watcher says so when it cannot write there
+        parent.mkdir(exist_ok=True)
+        for path in (parent / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1)):
+            with contextlib.suppress(FileExistsError):
+                path.mkdir(mode_in(parent))
+                return path
+    return parent / name
 
 
 @hookimpl

@@ -11,7 +11,7 @@ from rankwatch.backend import Request, Work
 from rankwatch.comm import checks
 from rankwatch.comm.tracing import Trace, as_task
 from rankwatch.errors import CommAborted, CommError, CommTimeout
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record import labels
 from rankwatch.report import terminal
 from rankwatch.task import CommTask, Label, State

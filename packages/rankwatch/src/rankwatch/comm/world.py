@@ -19,6 +19,7 @@ from rankwatch.comm.tracing import Tracer
 from rankwatch.errors import GroupClosed, InvalidArgument, LaunchError
 from rankwatch.plugins import Plugins
 from rankwatch.record import attach
+from rankwatch.record.exits import ended_the_program
 from rankwatch.record.lifetime import never_free
 from rankwatch.text import numbers, shorten
 
@@ -38,6 +39,7 @@ def init(backend: str | None = None, *, timeout: float | None = None, abort_on_t
     A second call returns the same group, and changes the options that it is given.
     """
     seconds = DEFAULT_TIMEOUT if timeout is None else checks.seconds(timeout)
+    attach.attach_from_environment()
     plugins = attach.plugins()
     offer = catalog.choose(plugins, backend)
     with _lock:
@@ -160,7 +162,7 @@ def _start_recording() -> None:
 
 def _close_at_exit() -> None:
     """A framework's own teardown would wait for a stuck call for as long as that lasts."""
-    failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    failed = ended_the_program(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1")
     with contextlib.ExitStack() as steps:
         for world in _worlds.values():
             steps.callback(world.close, world.link, failed=failed, exiting=True)

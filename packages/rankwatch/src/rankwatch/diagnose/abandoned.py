@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rankwatch.diagnose import align, died, fork, waits, wording
+from rankwatch.diagnose import align, deadlines, died, fork, waits, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.sides import TIE, blame
 from rankwatch.hookspecs import hookimpl
@@ -15,6 +15,9 @@ from rankwatch.text import ranks
 from rankwatch.verdict import CallRow, Verdict
 
 RANKWATCH_API = 1
+
+_LOST_PEER = 1.0
+"""A call may fail over a rank that is leaving this long before that rank has noted it."""
 
 
 @hookimpl
@@ -28,13 +31,20 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
             if _is_needed(task) and waits.settled(state, task) and (missing := waits.roll(snapshot, task).missing):
                 if (place := (task.channel, task.seq)) not in first_left:
                     first_left[place] = min(_leavers(snapshot, task, missing).values(), default=None)
-                if (at := first_left[place]) is not None:
+                if (at := first_left[place]) is not None and not _got_over(state, task, at):
                     found.append((at, task.issued_at, task))
     if not found:
         return None
     since, _, task = min(found, key=lambda entry: entry[:2])
     left = _leavers(snapshot, task, waits.missing(snapshot, task))
     return _verdict(snapshot, task, sorted(left, key=left.__getitem__), since)
+
+
+def _got_over(state: RankState, task: CommTask, left_at: float) -> bool:
+    """Whether a call had timed out before the other rank left, and the job caught that and went on."""
+    went_on = any(later.index > task.index and later.op != "destroy" for later in state.tasks[-4:])
+    is_earlier = task.changed_at < left_at - (0.0 if went_on else _LOST_PEER)
+    return task.state is State.FAILED and is_earlier and not (state.ending and state.ending.abnormal)
 
 
 def _leavers(snapshot: Snapshot, task: CommTask, missing: Iterable[int]) -> dict[int, float]:
@@ -55,7 +65,11 @@ def _left_at(state: RankState, task: CommTask) -> float | None:
     at = state.closed.get(task.group.key, state.ending.at if state.ending and not state.ending.abnormal else None)
     if at is None or (state.told_to_end_at is not None and state.told_to_end_at <= at):
         return None
-    return None if any(failed.changed_at <= at for failed in state.history.failed) else at
+    if any(failed.changed_at <= at for failed in state.history.failed):
+        return None
+    handling = state.tasks[-1].handling if state.tasks and state.tasks[-1].op == "destroy" else None
+    ending = Ending(at, raised=handling, stack=handling.stack) if handling else state.ending
+    return None if ending and deadlines.given_up(state, ending) else at
 
 
 def _as_siblings_did(snapshot: Snapshot, task: CommTask) -> set[bool]:
@@ -96,7 +110,14 @@ def _verdict(snapshot: Snapshot, task: CommTask, left: list[int], since: float) 
     if not others and len(seen := _as_siblings_did(snapshot, task)) == 1:
         culprits, others = (tuple(sorted(side)) for side in ((left, callers) if seen.pop() else (callers, left)))
 
-    if teardown and teardown.handling and (teardown.handling.type != "SystemExit" or task.rank not in culprits):
+    # One that has caught the exception and lives on has left the group, and has not died.
+    is_ending = leaver.ending is not None or (teardown is not None and teardown.is_open)
+    if (
+        is_ending
+        and teardown
+        and teardown.handling
+        and (teardown.handling.type != "SystemExit" or task.rank not in culprits)
+    ):
         ending = Ending(since, raised=teardown.handling, stack=teardown.handling.stack)
         return died.verdict(snapshot, left[:1], leaver, ending, since)
     # Leaving in mid-run needs no vote unless most ranks left; then it is the caller who went on alone.

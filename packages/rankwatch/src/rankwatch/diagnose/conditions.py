@@ -26,6 +26,11 @@ def _operands(node: ast.AST) -> Iterator[str]:
             yield from _operands(child)
 
 
+def is_telling(name: str) -> bool:
+    """Whether the functions below take it for more than just some name."""
+    return bool(_SAME_EVERYWHERE.fullmatch(name) or _ABOUT_RANK.search(name) or name in _IS_FIRST)
+
+
 def is_uniform(test: ast.expr) -> bool:
     """As `dist.is_initialized()` or `world_size > 1`, which many a helper begins with."""
     names = list(_operands(test))

@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from rankwatch import ops
-from rankwatch.diagnose import align, fork, source, waits, wording
+from rankwatch.diagnose import align, delivery, fork, source, waits, wording
 from rankwatch.diagnose.sides import TIE, Blame, blame
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
@@ -22,6 +22,7 @@ from rankwatch.verdict import Detail, Verdict
 
 RANKWATCH_API = 1
 
+_MOST_NOTES = 3
 _ARGUMENTS = {"count": "size", "reduce_op": "reduce op"}
 _ADVICE = {
     "count": "Make the size the same on every rank: pad to an agreed size, or exchange sizes first.",
@@ -44,13 +45,16 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     for state in snapshot.ranks.values():
         for channel in {**state.heads, **state.history.counts}:
             users.setdefault(channel, []).append(state)
+    odd: list[str] = []
     found = [
-        _diagnose(snapshot, channel, states)
+        _diagnose(snapshot, channel, states, odd)
         for channel, states in users.items()
         if len(states) > 1 and _comparable(snapshot, channel) and _digests_differ(channel, states)
     ]
     first = min(filter(None, found), key=lambda fault: fault.since, default=None)
-    return first.explain() if first else None
+    if first:
+        return first.explain()
+    return Verdict("none", "", notes=tuple(odd[:_MOST_NOTES])) if odd else None
 
 
 def _comparable(snapshot: Snapshot, channel: Channel) -> bool:
@@ -85,35 +89,26 @@ def _places(channel: Channel, states: Sequence[RankState]) -> Iterator[list[Comm
     return (by_seq[seq] for seq in sorted(by_seq) if len(by_seq[seq]) > 1)
 
 
-def _diagnose(snapshot: Snapshot, channel: Channel, states: list[RankState]) -> _Fault | None:
+def _diagnose(snapshot: Snapshot, channel: Channel, states: list[RankState], odd: list[str]) -> _Fault | None:
+    """It adds a note to `odd` for the first calls that differ harmlessly."""
     earlier: list[CommTask] | None = None
+    harmless: list[CommTask] | None = None
     for tasks in _places(channel, states):
         if len({task.digest for task in tasks}) == 1 and tasks[0].digest:
             continue
-        if len(set(map(ops.signature, tasks))) > 1 and not _has_room_to_spare(snapshot, channel, tasks):
+        if len(set(map(ops.signature, tasks))) > 1:
+            if delivery.is_right(snapshot, tasks):
+                harmless = harmless or tasks
+                continue
             earliest = ops.signature(min(tasks, key=lambda task: task.issued_at))
             since = min(task.issued_at for task in tasks if ops.signature(task) != earliest)
             return _Fault(since, partial(_conflict, snapshot, channel, tasks, since))
         earlier = earlier or (tasks if len({task.digest for task in tasks}) > 1 else None)
-    if channel.destination != ANY and channel.backend in ops.TAKES_SHORT_MESSAGES:
-        return None
+    odd += [delivery.note(harmless)] if harmless else []
+    may_be_short = channel.destination != ANY and channel.backend in ops.TAKES_SHORT_MESSAGES
+    if harmless or may_be_short or any(channel.group in state.lenient for state in states):
+        return None  # the digests may differ for no fault
     return _forgotten(snapshot, channel, states, earlier[0].seq if earlier else min(s.count(channel) for s in states))
-
-
-def _has_room_to_spare(snapshot: Snapshot, channel: Channel, tasks: list[CommTask]) -> bool:
-    """A buffer larger than its message is a fault only where that line's buffers have always been filled."""
-    if not tasks[0].is_message or channel.backend not in ops.TAKES_SHORT_MESSAGES:
-        return False
-    recv, send = sorted(tasks, key=lambda task: task.op)
-    if recv.dtype != send.dtype or recv.count < send.count:
-        return False
-    receiver, sender = snapshot.ranks[recv.rank], snapshot.ranks[send.rank]
-    before = _digest(receiver, channel, recv.seq - 1)
-    if not before or before != _digest(sender, channel, recv.seq - 1):
-        return True
-    return not any(
-        seq < recv.seq and task.stack == recv.stack for seq, task in receiver.history.numbered[channel].items()
-    )
 
 
 def _forgotten(snapshot: Snapshot, channel: Channel, states: list[RankState], seq: int) -> _Fault | None:

@@ -32,7 +32,7 @@ class _Blocked(NamedTuple):
 def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
     """The largest set of blocked ranks in which only another of the set could free each."""
     threads = {
-        rank: [[_blocked(snapshot, task) for task in thread] for thread in blocked]
+        rank: [[_blocked(snapshot, task) for task in thread] for thread in (*blocked, *zip(with_callbacks(state)))]
         for rank, state in snapshot.ranks.items()
         if (blocked := blocked_threads(state))
     }
@@ -75,7 +75,7 @@ def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
 
     found = {}
     for rank, own in threads.items():
-        stuck = [call for thread in own for call in thread if holders(call)]
+        stuck = [call for thread in own for call in thread if call.task.blocked and holders(call)]
         first = min((call.task for call in stuck), key=lambda task: task.index)
         found[rank] = Wait(first, tuple(still_stuck(holders(call)) for call in stuck))
     return found
@@ -96,6 +96,12 @@ def blocked_threads(state: RankState) -> list[list[CommTask]]:
             threads.setdefault(task.thread, []).append(task)
     may_move = any(any(task.timed for task in own) or all(map(_may_wait_for_room, own)) for own in threads.values())
     return [] if may_move else list(threads.values())
+
+
+def with_callbacks(state: RankState) -> list[CommTask]:
+    """The tasks whose end may run a callback, which can make a call. gloo's messages have no futures."""
+    unseen = (task for task in state.history.unfinished if task.awaited_at is not None and not task.blocked)
+    return [task for task in unseen if not task.stream and not (task.is_message and task.backend == "gloo")]
 
 
 def _may_wait_for_room(task: CommTask) -> bool:

@@ -94,7 +94,8 @@ def proven(snapshot: Snapshot) -> dict[int, Wait]:
 def _blocks_the_host(state: RankState) -> list[CommTask]:
     """The tasks that must each end, or connect, before the rank makes another call."""
     threads = cycles.blocked_threads(state)
-    return [task for task in threads[0] if not task.batched] if len(threads) == 1 else []
+    is_alone = len(threads) == 1 and not cycles.with_callbacks(state)
+    return [task for task in threads[0] if not task.batched] if is_alone else []
 
 
 @per_snapshot

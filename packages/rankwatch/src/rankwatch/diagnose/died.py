@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import signal
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from rankwatch.diagnose import source, streams, waits, wording
+from rankwatch.diagnose import deadlines, source, streams, waits, wording
 from rankwatch.diagnose.memo import per_object, per_snapshot
 from rankwatch.diagnose.waits import NOBODY, Ranks
 from rankwatch.frameworks import device_error
@@ -27,6 +28,8 @@ _SHORTEST_TIMEOUT = 3.0
 _TEARDOWN = 10.0
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
+_POLITE = ("SIGTERM", "SIGINT", "SIGHUP")
+_POLITE_STATUSES = tuple(128 + signal.Signals[name] for name in _POLITE)
 _ADVICE = {
     "SIGKILL": "Look for the out-of-memory killer (dmesg, the cgroup's memory.events) or a scheduler's limit.",
     "SIGTERM": "Find what sent the signal: a scheduler, a preemption or a person.",
@@ -54,7 +57,9 @@ def _job(snapshot: Snapshot) -> _Job:
         len({state.host for state in states}),
         sum(state.told_to_end_at is not None for state in states),
         min((ending.at for _, ending in ended), default=math.inf),
-        sorted(ending.at for _, ending in ended if ending.raised and ending.raised.type == "CommTimeout"),
+        sorted(
+            e.at for state, e in ended if (e.raised and e.raised.type == "CommTimeout") or deadlines.given_up(state, e)
+        ),
         sorted(e.at for state, e in ended if e.signal in _CRASHES and not e.native_thread and not state.history.failed),
     )
 
@@ -63,6 +68,9 @@ def _job(snapshot: Snapshot) -> _Job:
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     dead = [(state, state.ending) for state in snapshot.ranks.values() if state.ending and state.ending.abnormal]
     dead = [(state, ending) for state, ending in dead if not _is_victim(snapshot, state, ending)]
+    stopped = {state.rank for state, ending in dead if _was_stopped(ending)}
+    if stopped and _were_spare(snapshot, frozenset(stopped)):
+        dead = [(state, ending) for state, ending in dead if state.rank not in stopped]
     if not dead:
         return None
     first, ending = min(dead, key=lambda pair: (_since(*pair), pair[0].rank))
@@ -72,6 +80,35 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not (ending.signal or ending.raised or ending.vanished) and _all_leave(snapshot, culprits):
         return None
     return verdict(snapshot, culprits, first, ending, _since(first, ending))
+
+
+def _was_stopped(ending: Ending) -> bool:
+    """By a signal from outside, as far as its end shows."""
+    if ending.raised and ending.raised.type != "SystemExit":
+        return ending.raised.type == "KeyboardInterrupt"
+    return ending.signal in (*_POLITE, "SIGKILL") or ending.vanished or (ending.exit_code or 0) in _POLITE_STATUSES
+
+
+def _were_spare(snapshot: Snapshot, stopped: Ranks) -> bool:
+    """Whether the job has done without these ranks, as when its script stops a server that has served."""
+    others = [state for rank, state in snapshot.ranks.items() if rank not in stopped]
+    if any(state.told_to_end_at is not None or (state.ending and state.ending.abnormal) for state in others):
+        return False
+    states = [snapshot.ranks[rank] for rank in stopped]
+    if not all(map(_has_left, states)):
+        if not others or len(snapshot.ranks) < snapshot.size:
+            return False
+        # The out-of-memory killer sends SIGKILL. Any other signal is no fault until the rank is missed.
+        is_polite = not any(
+            state.ending and (state.ending.signal == "SIGKILL" or state.ending.vanished) for state in states
+        )
+        if not is_polite and not all(state.ending or _has_left(state) for state in others):
+            return False
+    return not _any_needed(snapshot, stopped)
+
+
+def _has_left(state: RankState) -> bool:
+    return any(group.name == "default" and group.key in state.closed for group in state.groups[:1])
 
 
 def _since(state: RankState, ending: Ending) -> float:
@@ -121,7 +158,7 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
         return not _singled_out(snapshot, state, state.told_to_end_at)
     if ending.raised and device_error(ending.raised.message):
         return False
-    if _swept_up(snapshot, ending):
+    if _swept_up(snapshot, ending) or deadlines.given_up(state, ending):
         return True
     # Ray ends a worker from its main thread, with status 1, while the job's own thread is still waiting.
     if (

@@ -11,6 +11,8 @@ from rankwatch.snapshot import Snapshot
 from rankwatch.text import ranks
 from rankwatch.verdict import CAUSES, Coverage, Explanation, Process, Verdict
 
+_BROKEN_RULE = "The other rules have found none. Report this error to the rule's authors."
+
 
 @collector_paused()
 def judge(snapshot: Snapshot, plugins: Plugins, stored: tuple[Explanation, ...] = ()) -> Verdict:
@@ -18,7 +20,10 @@ def judge(snapshot: Snapshot, plugins: Plugins, stored: tuple[Explanation, ...] 
     found: list[Verdict] = plugins.call("rankwatch_diagnose", expect=Verdict, snapshot=snapshot)
     seen = len(snapshot.ranks)
     among = ranks(snapshot.ranks) if seen == snapshot.size else f"the {seen} of {snapshot.size} ranks that were seen"
-    verdict = min(filter(lambda v: v.is_fault, found), key=precedence, default=Verdict("none", f"no fault in {among}"))
+    healthy = Verdict("none", f"no fault in {among}", notes=tuple(note for one in found for note in one.notes))
+    if failures := plugins.failures("rankwatch_diagnose"):
+        healthy = Verdict("unknown", f"a fault cannot be ruled out, as {failures[0]}", advice=_BROKEN_RULE)
+    verdict = min(filter(lambda v: v.is_fault, found), key=precedence, default=healthy)
     culprits = [snapshot.ranks[rank] for rank in verdict.culprits if rank in snapshot.ranks]
     verdict = replace(
         verdict,

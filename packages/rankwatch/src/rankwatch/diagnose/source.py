@@ -18,6 +18,9 @@ from rankwatch.verdict import Detail
 
 Kind = Literal["condition", "loop", "handler"]
 
+AROUND = 3
+"""The lines that a report may show on each side of one that it points to."""
+
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _MOST_LINES = 5
@@ -47,6 +50,10 @@ def _parse(text: str) -> ast.AST | None:
 @functools.lru_cache(maxsize=16)
 def _lines(text: str) -> tuple[str, ...]:
     return tuple(text.split("\n"))
+
+
+def parses(text: str) -> bool:
+    return _parse(text) is not None
 
 
 def _holds(node: ast.AST, line: int) -> bool:

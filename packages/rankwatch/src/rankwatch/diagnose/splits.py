@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from operator import ne
 from typing import NamedTuple
 
+from rankwatch import ops
 from rankwatch.diagnose import source, waits, wording
 from rankwatch.diagnose.sides import TIE
 from rankwatch.hookspecs import hookimpl
@@ -52,12 +53,16 @@ def _are_even(tasks: list[CommTask]) -> bool:
 def _ends(tasks: list[CommTask]) -> list[_End]:
     assert tasks[0].group
     positions = {rank: position for position, rank in enumerate(tasks[0].group.members)}
-    one_dtype = len({task.dtype for task in tasks}) == 1
+    dtypes = {task.dtype for task in tasks}
 
     def parts(task: CommTask, splits: tuple[int, ...]) -> tuple[object, ...]:
         if len(splits) not in (1, len(positions)):
             return ()
-        return splits if one_dtype else tuple((count, task.dtype) if count > 0 else count for count in splits)
+        if len(dtypes) == 1:
+            return splits
+        if len(dtypes.difference(ops.BYTES)) <= 1:
+            return tuple(count * ops.width(task.dtype) if count > 0 else count for count in splits)
+        return tuple((count, task.dtype) if count > 0 else count for count in splits)
 
     return [
         _End(task, positions[task.rank], parts(task, task.send_splits), parts(task, task.recv_splits))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from rankwatch.diagnose import streams, waits, wording
+from rankwatch.diagnose import deadlines, streams, waits, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.waits import Ranks
 from rankwatch.hookspecs import hookimpl
-from rankwatch.snapshot import Snapshot
+from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import ANY, CommTask
 from rankwatch.text import ranks, shorten
 from rankwatch.verdict import Detail, Verdict
@@ -94,6 +94,12 @@ def _gap(snapshot: Snapshot, task: CommTask) -> str:
     return "This group carries calls that rankwatch cannot count."
 
 
+def _failed(state: RankState) -> tuple[CommTask, ...]:
+    """Its tasks that failed, or the one that it gave up on."""
+    task = state.ending and deadlines.given_up(state, state.ending)
+    return state.history.failed or ((task,) if task else ())
+
+
 def _victims_only(snapshot: Snapshot) -> Verdict | None:
     told = (state.told_to_end_at for state in snapshot.ranks.values())
     first_told = min((at for at in told if at is not None), default=math.inf)
@@ -101,19 +107,24 @@ def _victims_only(snapshot: Snapshot) -> Verdict | None:
         (ending.at, state.rank, ending.raised, ending.stack)
         for state in snapshot.ranks.values()
         if (ending := state.ending) and ending.abnormal and ending.at < first_told
-        if ending.signal == "SIGABRT" or (ending.raised and ending.raised.from_comm) or state.history.failed
+        if ending.signal == "SIGABRT" or (ending.raised and ending.raised.from_comm) or _failed(state)
     ]
     if not victims:
         return None
     since, rank, raised, stack = min(victims, key=lambda victim: victim[:2])
     state = snapshot.ranks[rank]
-    tasks = (*state.history.failed, *state.history.unfinished)[:1]
+    tasks = (*_failed(state), *state.history.unfinished)[:1]
+    deed = (
+        "gave up waiting"
+        if state.ending and deadlines.given_up(state, state.ending)
+        else "ended on a communication error"
+    )
     absent = [peer for task in tasks for peer in waits.missing(snapshot, task)]
     unseen = set(range(snapshot.size)) - set(snapshot.ranks)
     advice = f"{ranks(unseen, 'was', 'were').capitalize()} not seen; look there." if unseen else "Read its error."
     return Verdict(
         "unknown",
-        f"rank {rank} ended on a communication error, and no one can be named",
+        f"rank {rank} {deed}, and no one can be named",
         sites=wording.sites([*wording.lines_of(tasks), *wording.inside_out(rank, stack)]),
         since=since,
         calls=wording.rows(tasks),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rankwatch.journal import layout
+from rankwatch.journal import files, layout
 from rankwatch.stack import Frame, Raised, Stack
 from rankwatch.task import GroupInfo
 
@@ -54,6 +54,8 @@ class Exit:
     raised: Raised | None = None
     certain: bool = False
     """Otherwise the status is a guess: an exit can be caught, and SystemExit raised without a call."""
+    was_caught: bool = False
+    """The job has caught this exit or error. It counts only if the process's status bears it out."""
 
 
 class Plan(NamedTuple):
@@ -71,9 +73,8 @@ class NotesWriter:
         self.tables = layout.Tables([], {}, {})
         self._frames: dict[Frame, int] = {}
         self._shared: list[Frame] = []
-        # Opened for each note: a job may close descriptors that it does not know, and reuse their numbers.
         self._path = path
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        files.write(path, b"", files.NEW)
         self._append("process", format=layout.FORMAT, **asdict(process))
 
     def join(self, join: Join) -> int:
@@ -98,6 +99,9 @@ class NotesWriter:
     def uncounted(self, group: int) -> None:
         self._append("uncounted", group=group)
 
+    def lenient(self, group: int) -> None:
+        self._append("lenient", group=group)
+
     def site(self, stack: Stack, handling: Raised | None) -> int:
         number = len(self.tables.sites) + 1
         frames = self._stack(stack)
@@ -116,19 +120,33 @@ class NotesWriter:
 
     def _stack(self, stack: Stack) -> list[int]:
         if new := [frame for frame in dict.fromkeys(stack) if frame not in self._frames]:
-            first = len(self._frames)
+            first = len(self._shared)
             self._append("frames", first=first, frames=[(frame.file, frame.line, frame.function) for frame in new])
+            self._shared += new  # first, as a signal handler may raise between the two
             self._frames.update((frame, number) for number, frame in enumerate(new, first))
-            self._shared += new
         return [self._frames[frame] for frame in stack]
 
     def _append(self, kind: str, **fields: object) -> None:
         line = layout.pack_note({"kind": kind, **fields})
         if self.size + len(line) > layout.NOTES_LIMIT:
             raise OSError(f"the journal's notes have reached {layout.NOTES_LIMIT >> 20} MB")
-        with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-            file.write(line)
-        self.size += len(line)
+        self.size = files.write(self._path, line, files.APPEND)
+
+
+def without_messages(data: bytes, is_needed: Callable[[Raised], bool]) -> bytes:
+    """The notes, in which an exception keeps its message only if that is needed."""
+
+    def cut(line: bytes) -> bytes:
+        try:
+            note = layout.unpack_note(line.strip())
+            raised = note.get("handling") or note["raised"]
+            if not is_needed(Raised(raised["type"], raised["message"])):
+                raised["message"] = ""
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return b"?" * (len(line) - 1) + b"\n"
+        return layout.pack_note(note)[:-1].ljust(len(line) - 1) + b"\n"  # the ring says how long the notes are
+
+    return b"".join(cut(line) if b'"message":' in line else line for line in data.splitlines(keepends=True))
 
 
 @dataclass
@@ -142,6 +160,8 @@ class Notes:
     closed: dict[int, tuple[float, int]] = field(default_factory=dict)
     """For each group, when it was destroyed and how many tasks had been issued by then."""
     uncounted: set[int] = field(default_factory=set)
+    lenient: set[int] = field(default_factory=set)
+    """The groups on which it has made a call that may rightly differ from its peers'."""
     plans: dict[int, Plan] = field(default_factory=dict)
     exit: Exit | None = None
     damage: str = ""
@@ -182,6 +202,8 @@ class Notes:
             self.closed.update(dict.fromkeys(note["groups"], (note["at"], note["issued"])))
         elif kind == "uncounted":
             self.uncounted.add(note["group"])
+        elif kind == "lenient":
+            self.lenient.add(note["group"])
         elif kind == "site":
             self.tables.sites[note["id"]] = (self._stack(note["stack"]), self._raised(note["handling"]))
         elif kind == "plan":

@@ -10,7 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rankwatch.journal import spool
+from rankwatch.interrupts import ignoring
+from rankwatch.journal import files, spool
 from rankwatch.verdict import CallRow, Coverage, Detail, Explanation, Process, Site, Verdict
 
 _PATIENCE = 5.0
@@ -44,16 +45,15 @@ def ask(stem: str, waited: float) -> Verdict | None:
     question = Path(f"{stem}+{round(waited * 1000)}+{time.monotonic_ns()}{spool.QUESTION}")
     answer, deadline = question.with_suffix(spool.ANSWER), time.monotonic() + _PATIENCE
     try:
-        question.touch()
-        while question.exists() and time.monotonic() < deadline and spool.is_watched(os.path.dirname(stem)):
-            time.sleep(0.02)
-        return _verdict(json.loads(answer.read_bytes()))
-    except (OSError, ValueError, TypeError):  # no answer, or one from another release
+        with ignoring(OSError, ValueError, TypeError):  # no answer, or one from another release
+            files.write(question, b"", files.NEW)
+            while files.exists(question) and time.monotonic() < deadline and spool.is_watched(os.path.dirname(stem)):
+                time.sleep(0.02)
+            return _verdict(json.loads(files.read(answer)))
         return None
     finally:
-        for path in (question, answer):
-            with contextlib.suppress(OSError):
-                path.unlink()
+        files.remove(question)
+        files.remove(answer)
 
 
 def _verdict(fields: dict[str, Any]) -> Verdict:

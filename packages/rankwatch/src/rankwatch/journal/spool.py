@@ -5,13 +5,18 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import posix
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
+import _rankwatch_startup as startup
+from rankwatch.interrupts import ignoring
+from rankwatch.journal import files
+from rankwatch.redaction import mask
 from rankwatch.text import printable
 
-VARIABLE = "RANKWATCH_SPOOL"
+VARIABLE = startup.VARIABLE
 BOOT_VARIABLE = "RANKWATCH_BOOT"
 
 LOCK = "watcher.lock"
@@ -22,8 +27,7 @@ DUMP = ".dump"
 """What faulthandler writes: a crash, or the stacks that the watcher asked for."""
 ASK = ".ask"
 """Made by the watcher to ask a rank for its stacks."""
-FATE = ".fate"
-"""Named after a pid. Its parent appends the signals that it sends and the status that it collects."""
+FATE = startup.FATE
 QUESTION = ".question"
 ANSWER = ".answer"
 FROM_INSIDE = "attached"
@@ -41,24 +45,23 @@ LACKS = ".lacks"
 
 def warn_once(spool: str, message: str) -> None:
     """Print a warning, unless another process of the job has printed the same one."""
-    line = printable(message).encode()
-    try:
-        with open(os.path.join(spool, f"{zlib.crc32(line):08x}{WARNING}"), "xb") as marker:
-            marker.write(line)
-    except FileExistsError:
-        return
-    except OSError:
-        pass  # the disk may be what the warning is about
+    line = printable(mask(message)).encode()
+    with ignoring(OSError):  # the disk may be what the warning is about
+        try:
+            files.write(os.path.join(spool, f"{zlib.crc32(line):08x}{WARNING}"), line, files.NEW)
+        except FileExistsError:
+            return
     warn(message)
 
 
 def warn(message: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"rankwatch: warning: {printable(message)}\n".encode())
+    with ignoring(OSError):
+        if posix.get_inheritable(2):  # or else the job has closed it, and has opened a file that got its number
+            posix.write(2, f"rankwatch: warning: {printable(mask(message))}\n".encode())
 
 
 def is_watched(spool: str) -> bool:
-    return os.path.exists(os.path.join(spool, LOCK)) and not watcher_was_killed(spool)
+    return files.exists(os.path.join(spool, LOCK)) and not watcher_was_killed(spool)
 
 
 @contextlib.contextmanager
@@ -78,18 +81,15 @@ def locked_pointer(path: str) -> Iterator[TextIO]:
 
 def watcher_was_killed(spool: str) -> bool:
     """A watcher that ends in good order takes its lock file away."""
-    try:
-        with open(os.path.join(spool, LOCK), "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
+    with ignoring(OSError), files.opened(os.path.join(spool, LOCK)) as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def place() -> tuple[str, str]:
     """What two processes must share for their clocks, and then their pids, to mean the same."""
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        return boot.read().strip(), os.readlink("/proc/self/ns/pid")
+    return files.read("/proc/sys/kernel/random/boot_id").decode().strip(), posix.readlink("/proc/self/ns/pid")
 
 
 class Status(NamedTuple):
@@ -102,8 +102,7 @@ class Status(NamedTuple):
 
 def process_status(pid: int) -> Status | None:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            fields = stat.read().rpartition(b")")[2].split()
+        fields = files.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
     return Status(fields[0].decode(), int(fields[19]), int(fields[49]) if len(fields) > 49 else 0)
@@ -111,6 +110,6 @@ def process_status(pid: int) -> Status | None:
 
 def signal_mask(pid: int, field: str) -> set[int]:
     """The signals in a mask of /proc/PID/status, such as SigCgt."""
-    with open(f"/proc/{pid}/status", errors="replace") as status:
-        mask = next(int(line.split()[1], 16) for line in status if line.startswith(f"{field}:"))
-    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+    lines = files.read(f"/proc/{pid}/status").splitlines()
+    bits = next(int(line.split()[1], 16) for line in lines if line.startswith(f"{field}:".encode()))
+    return {bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import mmap
-import os
+import posix
 import zlib
 from dataclasses import dataclass
 
-from rankwatch.journal import layout
+from rankwatch.journal import files, layout
 from rankwatch.journal.layout import PACKED_HEAD, PROGRESS, PULSE, SLOT, EncodedCall, Record
 from rankwatch.journal.notes import NotesWriter
 from rankwatch.task import OPEN
@@ -22,17 +22,15 @@ def create(path: str) -> mmap.mmap:
     """An empty ring, at revision 1. It is real zeros: a store into a hole dies with SIGBUS when the disk is full."""
     draft = path + ".new"
     try:
-        with open(draft, "x+b") as file:
-            file.write(layout.IDENTITY.pack(layout.MAGIC, layout.FORMAT).ljust(layout.RING_SIZE, b"\0"))
-            file.flush()
-            ring = mmap.mmap(file.fileno(), layout.RING_SIZE)
+        with files.opened(draft, files.NEW) as file:
+            files.write_all(file, layout.IDENTITY.pack(layout.MAGIC, layout.FORMAT).ljust(layout.RING_SIZE, b"\0"))
+            ring = mmap.mmap(file, layout.RING_SIZE)
     except OSError:
-        if os.path.exists(draft):
-            os.unlink(draft)
+        files.remove(draft)
         raise
     ring[_PROGRESS] = PROGRESS.pack(1, 0, 0, 0, 0)
     pulse(ring, 0.0, 0, -1)
-    os.rename(draft, path)
+    posix.rename(draft, path)
     return ring
 
 

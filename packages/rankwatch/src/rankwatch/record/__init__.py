@@ -1,5 +1,6 @@
 """What runs inside a rank. It imports the standard library and pluggy only."""
 
+from rankwatch.interrupts import ignoring
 from rankwatch.journal.layout import Record
 from rankwatch.record.compiled import Recipe
 from rankwatch.record.inflight import Batches, InFlight, Streams
@@ -19,5 +20,6 @@ __all__ = [
     "Streams",
     "by_name",
     "current_frames",
+    "ignoring",
     "start_chore",
 ]

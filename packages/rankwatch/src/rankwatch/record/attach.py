@@ -1,4 +1,4 @@
-"""What each Python process of a watched job does as it starts."""
+"""Attaching the recorder to a process that may become a rank."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import os
 import sys
 from collections.abc import Callable
 
+import _rankwatch_startup as startup
 from rankwatch import launch
 from rankwatch.hookspecs import Adapter
-from rankwatch.journal import spool
+from rankwatch.interrupts import raised_by_signal_handler
+from rankwatch.journal import files, spool
 from rankwatch.plugins import IN_RANKS, Plugins
-from rankwatch.record import children, lacking
+from rankwatch.record import lacking
 from rankwatch.record.exits import Exits
 from rankwatch.record.imports import after_import
 from rankwatch.record.lifetime import never_free
@@ -34,21 +36,31 @@ def _warn(message: str) -> None:
     spool.warn_once(os.environ.get(spool.VARIABLE, os.devnull), message)
 
 
+def write_triggers(folder: str, found: Plugins) -> None:
+    """Tell the job's Pythons when to attach, so that they need not load a plugin to learn it."""
+    adapters: list[Adapter] = found.call("rankwatch_adapter", expect=Adapter)
+    packages = {*lacking.FRAMEWORKS, *(adapter.module.partition(".")[0] for adapter in adapters)}
+    text = f"{' '.join(packages)}\n{' '.join(launch.RANK_VARIABLES)}"
+    files.write(os.path.join(folder, startup.TRIGGERS), text.encode(), files.NEW)
+
+
 def attach_from_environment(*, announce: bool = False) -> None:
     folder = os.environ.get(spool.VARIABLE, "")
-    if recorder or folder in _tried or not os.path.isdir(folder):
+    if recorder or folder in _tried or not files.exists(folder):
         return  # the run is over, or the variable has travelled to another host
     _tried.add(folder)
     try:
         _attach(folder, announce)
     except Exception as error:
         _warn(f"cannot attach ({type(error).__name__}: {error}); the job runs unwatched")
+        if raised_by_signal_handler(error):
+            raise
 
 
 def _attach(folder: str, announce: bool) -> None:
     global recorder
     patches = Patches()
-    children.install(folder, patches)
+    startup.prepare(folder)
     recorder = Recorder(folder, plugins())
     exits = Exits(recorder)
     exits.install(patches)

@@ -12,6 +12,7 @@ from rankwatch.record import cuda
 from rankwatch.record.recorder import After, GroupHandle, Probe, Recorder
 from rankwatch.task import State
 
+_FEWEST_EVENTS = 1024
 _event_numbers = itertools.count(1)
 
 
@@ -128,15 +129,26 @@ class Streams:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         # Not by its address, which a new event that was never recorded may get.
-        self._numbers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        # And in no WeakKeyDictionary: what a signal handler raises in its callback is lost.
+        self._numbers: dict[int, tuple[weakref.ref[object], int]] = {}
+        self._tidy_at = _FEWEST_EVENTS
+
+    def _number(self, event: object) -> int:
+        reference, number = self._numbers.get(id(event), (None, 0))
+        return number if reference and reference() is event else 0
 
     def record_event(self, event: object, stream: int) -> None:
         if writer := self._recorder.writer:
-            writer.record_event(self._numbers.setdefault(event, next(_event_numbers)), stream)
+            if len(self._numbers) > self._tidy_at:
+                self._numbers = {key: known for key, known in self._numbers.copy().items() if known[0]() is not None}
+                self._tidy_at = _FEWEST_EVENTS + 2 * len(self._numbers)
+            number = self._number(event) or next(_event_numbers)
+            self._numbers[id(event)] = (weakref.ref(event), number)
+            writer.record_event(number, stream)
 
     def wait_event(self, event: object, stream: int) -> None:
         """The stream's later work runs after the calls that the event's stream waited for when it was recorded."""
-        if (writer := self._recorder.writer) and (number := self._numbers.get(event)):
+        if (writer := self._recorder.writer) and (number := self._number(event)):
             writer.wait_event(number, stream)
 
     def abort(self, group: GroupHandle, *, failed: bool) -> None:

@@ -97,6 +97,7 @@ def _start_watcher(pointer: str, options: list[object]) -> str:
     with open(os.path.join(folder, spool.LOCK), "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the watcher inherits it, so it counts as running from now on
         open(os.path.join(folder, spool.FROM_INSIDE), "wb").close()
+        attaching.write_triggers(folder, attaching.plugins())
         # In a session of its own and nobody's child: a launcher that ends the rank must not end it too.
         command = ["sh", "-c", '"$@" &', "sh", sys.executable, "-c", _WATCHER, json.dumps([folder, pointer, *options])]
         env = {name: value for name, value in os.environ.items() if name != spool.VARIABLE}

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import array
+import functools
 import json
 import numbers
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from rankwatch.errors import InvalidArgument
+from rankwatch.redaction import mask
 from rankwatch.task import Label
 
 _MOST_BYTES = 200
+_masked = functools.lru_cache(maxsize=64)(mask)
 
 
 class Labels(NamedTuple):
@@ -58,7 +61,7 @@ def label(**labels: Label | None) -> Labelled:
 
 def _plain(name: str, value: object) -> Label:
     if isinstance(value, (str, bool)):
-        return value
+        return _masked(value) if isinstance(value, str) else value
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):

@@ -4,8 +4,8 @@ A Python that lacks rankwatch runs this file by its path, so it imports nothing 
 """
 
 import os
+import posix
 import sys
-import zlib
 
 FRAMEWORKS = ("torch", "paddle")
 
@@ -20,9 +20,11 @@ class _Lookout:
         if submodule and framework in self._frameworks:  # a submodule: the import is no mere probe
             self._frameworks.discard(framework)
             word = os.fsencode(framework + "\n" + sys.executable)
+            name = str(int.from_bytes(word, "big") % (2**61 - 1)) + ".lacks"
             try:
-                with open(os.path.join(self._folder, str(zlib.crc32(word)) + ".lacks"), "wb") as file:
-                    file.write(word)
+                file = posix.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT, 0o600)
+                posix.write(file, word)
+                posix.close(file)
             except OSError:
                 return
 

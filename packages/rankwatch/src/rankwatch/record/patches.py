@@ -8,14 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
+from _rankwatch_startup import LikeABuiltin
+from rankwatch.interrupts import raised_by_signal_handler
+
 T = TypeVar("T")
-
-
-class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
-    """Kept in a class, it does not become a method; and it is pickled by its name."""
-
-    def __reduce__(self) -> str:
-        return self.__func__.__name__
 
 
 class Patches:
@@ -41,7 +37,7 @@ class Patches:
         wrapper.__wrapped__ = original
         self.adopt(wrapper)
         if isinstance(stored, BuiltinFunctionType):
-            wrapper = _LikeABuiltin(wrapper)
+            wrapper = LikeABuiltin(wrapper)
         self.replace(owner, name, wrapper)
         return wrapper
 
@@ -78,7 +74,9 @@ def by_name(function: Callable[..., object], observe: Callable[[Mapping[str, Any
     def observer(*args: object, **kwargs: object) -> T | None:
         try:
             arguments = signature.bind(*args, **kwargs).arguments
-        except TypeError:
+        except TypeError as error:
+            if raised_by_signal_handler(error):
+                raise
             return None  # the call itself is about to say so
         return observe(arguments)
 

@@ -11,9 +11,10 @@ import sys
 import time
 
 from rankwatch import frameworks, launch
-from rankwatch.journal import dumps, spool
+from rankwatch.journal import dumps, files, spool
 from rankwatch.journal.notes import NotesWriter, ProcessInfo
 from rankwatch.record import handlers
+from rankwatch.record.dumpfile import DumpFile
 
 _LAUNCH_VARIABLES = (*frameworks.LAUNCH_VARIABLES, "TORCHELASTIC_RESTART_COUNT")
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
@@ -51,19 +52,19 @@ def _describe() -> ProcessInfo:
 class ProcessFiles:
     def __init__(self, folder: str) -> None:
         self.stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns():x}")
-        with open(os.path.join(folder, f"{os.getpid()}{spool.FATE}"), "ab"):
-            pass
-        self._dump = os.open(self.stem + spool.DUMP, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        files.write(os.path.join(folder, f"{os.getpid()}{spool.FATE}"), b"", files.CREATE)
+        self._dump = DumpFile(self.stem + spool.DUMP)
+        self._told: DumpFile | None = None
         self.notes = NotesWriter(self.stem + spool.NOTES, _describe())
         # A handler that is there already stays: it is the user's faulthandler, or a runtime that lives on SIGSEGV.
         caught = spool.signal_mask(os.getpid(), "SigCgt")
         self._catches_crashes = not caught & _CRASHES
         if self._catches_crashes:
-            faulthandler.enable(self._dump)
+            faulthandler.enable(self._dump.descriptor)
         self._answers_signal = dumps.SIGNAL not in caught
         if self._answers_signal:
-            faulthandler.register(dumps.SIGNAL, self._dump)
-        self._is_from_inside = os.path.exists(os.path.join(folder, spool.FROM_INSIDE))
+            faulthandler.register(dumps.SIGNAL, self._dump.descriptor)
+        self._is_from_inside = files.exists(os.path.join(folder, spool.FROM_INSIDE))
         self._note_being_told({*caught, *spool.signal_mask(os.getpid(), "SigIgn")})
 
     def precede_handlers(self, folder: str) -> None:
@@ -72,7 +73,7 @@ class ProcessFiles:
         if is_free and all(handlers.is_from(folder, number) for number in _CRASHES):
             with handlers.kept(_CRASHES):
                 faulthandler.disable()
-            faulthandler.enable(self._dump)
+            faulthandler.enable(self._dump.descriptor)
             self._catches_crashes = True
         if self._is_from_inside and handlers.is_from(folder, signal.SIGTERM):
             with handlers.kept([signal.SIGTERM]):
@@ -82,18 +83,29 @@ class ProcessFiles:
     def _note_being_told(self, handled: set[int]) -> None:
         """faulthandler writes even while the rank is in native code, and then lets the signal end it."""
         if self._is_from_inside:
-            told = os.open(self.stem + spool.TOLD, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            self._told = self._told or DumpFile(self.stem + spool.TOLD)
             _ending_signals.update({signal.SIGTERM, signal.SIGHUP} - handled)
             for number in _ending_signals:
-                faulthandler.register(number, told, all_threads=False, chain=True)
+                faulthandler.register(number, self._told.descriptor, all_threads=False, chain=True)
+
+    def keep_descriptors(self) -> None:
+        """Keep faulthandler from writing to a file of the job's, which has got the number of one that it closed."""
+        with contextlib.suppress(OSError):
+            if self._dump.reopen_if_closed():
+                if self._catches_crashes and faulthandler.is_enabled():
+                    faulthandler.enable(self._dump.descriptor)
+                if self._answers_signal:
+                    faulthandler.register(dumps.SIGNAL, self._dump.descriptor)
+            if self._told and self._told.reopen_if_closed():
+                self._note_being_told({signal.SIGTERM, signal.SIGHUP})
 
     def answer(self) -> None:
         """Write the stacks if the watcher asks. With the GIL held, this is safe however busy the threads are."""
         with contextlib.suppress(OSError):
-            if os.path.exists(self.stem + spool.ASK):
-                with open(self.stem + spool.DUMP, "ab") as dump:
+            if files.exists(self.stem + spool.ASK):
+                with files.opened(self.stem + spool.DUMP, files.APPEND) as dump:
                     faulthandler.dump_traceback(dump)
-                os.unlink(self.stem + spool.ASK)
+                files.remove(self.stem + spool.ASK)
 
     def disown(self, *, keep_signal: bool) -> None:
         """In a forked child, whose crash is not its parent's. A worker still answers through its parent's file."""

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,13 +17,15 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
+from rankwatch import ops
 from rankwatch.errors import CommError
 from rankwatch.frameworks import device_error
-from rankwatch.journal import layout, spool
+from rankwatch.interrupts import ignoring, is_the_jobs
+from rankwatch.journal import files, layout, spool
 from rankwatch.journal import writer as rings
 from rankwatch.journal.layout import EncodedCall, Record
 from rankwatch.journal.notes import Join, NotesWriter, Plan
-from rankwatch.plugins import Plugins, raised_by_signal_handler
+from rankwatch.plugins import Plugins
 from rankwatch.record import compiled, cuda, threads
 from rankwatch.record.bookmarks import Bookmarks
 from rankwatch.record.lifetime import never_free
@@ -30,6 +33,7 @@ from rankwatch.record.monitor import Monitor
 from rankwatch.record.process import ProcessFiles, digest
 from rankwatch.record.sites import Sites, message_of, stack_of
 from rankwatch.record.writer import SiteOf, TaskWriter
+from rankwatch.redaction import mask
 from rankwatch.task import Call, CommTask, GroupInfo, State
 
 P = ParamSpec("P")
@@ -42,6 +46,9 @@ After = Callable[[Any, BaseException | None], None]
 """Takes a call's result, or else the exception that it raised."""
 
 _MOST_ENCODED = 1024
+_SURELY_MADE = 0.05
+"""A call that a signal handler cuts short after this long had reached the backend."""
+_NOT_RESUMABLE = ("join", "enter", "leave", "declare", "close", "_switch_writer")
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,7 @@ class Recorder:
         self._held: set[int] = set()
         self.claims.clear()
         self._uncounted: set[int] = set()
+        self._lenient: set[int] = set()
         self._generations: Counter[str] = Counter()
         self._probes: dict[Record, Probe] = {}
         self._ticked_at_revision = 0
@@ -123,7 +131,7 @@ class Recorder:
     # Safety
 
     def shield(self, function: Callable[P, T]) -> Callable[P, T | None]:
-        """Make a function harmless: if it raises, recording stops with one warning and it returns None."""
+        """Make a function harmless: if it fails, recording stops with one warning and it returns None."""
 
         @functools.wraps(function)
         def shielded(*args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -132,14 +140,32 @@ class Recorder:
             try:
                 return function(*args, **kwargs)
             except BaseException as error:
-                theirs = not isinstance(error, Exception) or raised_by_signal_handler(error)
-                # Either way the journal may now miss a call, and must no longer be believed.
-                self.give_up(None if theirs else error)
-                if theirs:
+                if self.recover(error):
                     raise
+                self.give_up(error)  # the journal may now miss a call, and must no longer be believed
                 return None
 
         return shielded
+
+    def recover(self, error: BaseException) -> bool:
+        """Say whether an exception is the job's, from a signal handler. If so, end the waits that it has cut short."""
+        if not is_the_jobs(error):
+            return False
+        codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(code.co_name in _NOT_RESUMABLE and code.co_filename == __file__ for code in codes) and self.enabled:
+            self.give_up(error if isinstance(error, Exception) else None)
+        with ignoring(Exception):
+            for record, thread in self.writer.waits() if self.writer and self.enabled else ():
+                if thread == threading.get_ident():
+                    (self._cut_short if record.state is State.ISSUED else self.waited)(record)
+        return True
+
+    def _cut_short(self, record: Record) -> None:
+        """End a task whose call may not have been made. Then its group's numbers are in doubt."""
+        is_in_doubt = record.state is State.ISSUED and self._clock() - record.issued_at < _SURELY_MADE
+        if is_in_doubt and (group := self._groups.get(record.group)):
+            self.stop_counting(group)
+        self.finish(record, State.UNOBSERVED)
 
     def around(self, before: Callable[..., After | None]) -> Callable[[Callable[..., T]], Callable[..., T]]:
         """A decorator that shows each call to `before`, and its outcome to what `before` returns. Both are shielded."""
@@ -147,15 +173,18 @@ class Recorder:
 
         def decorate(original: Callable[..., T]) -> Callable[..., T]:
             def wrapper(*args: object, **kwargs: object) -> T:
-                after = shielded(*args, **kwargs)
+                after = None
                 try:
+                    after = shielded(*args, **kwargs)
                     result = original(*args, **kwargs)
+                    pending, after = after, None
+                    if pending:
+                        self.conclude(pending, result, None)
+                    return result
                 except BaseException as error:
                     self.conclude(after, None, error)
+                    self.recover(error)
                     raise
-                if after:
-                    self.conclude(after, result, None)
-                return result
 
             return wrapper
 
@@ -169,7 +198,9 @@ class Recorder:
             with self._lock:
                 self.writer.give_up()
             self.writer.stop()
-        if isinstance(error, OSError):
+        if not files.exists(self._folder):
+            return  # the watcher has ended in good order
+        if isinstance(error, OSError) and error.errno:
             self.warn(f"cannot write a journal in {self._folder} ({error.strerror or error}); the job runs unwatched")
         elif error is not None:
             self.warn(f"recording stopped on {type(error).__name__}: {error}; the job runs on unwatched")
@@ -207,10 +238,10 @@ class Recorder:
 
     def forked(self) -> None:
         """The child of a rank is a worker. The child of anything else may be about to become a rank."""
-        files, worker = self.files, self.joined
+        inherited, worker = self.files, self.joined
         self._reset()
-        if files:
-            files.disown(keep_signal=worker)
+        if inherited:
+            inherited.disown(keep_signal=worker)
             if not worker:
                 self.announce()
 
@@ -218,20 +249,20 @@ class Recorder:
 
     def join(self, rendezvous: object, rank: int, size: int) -> None:
         """Enter a world. `rendezvous` is any value whose repr is the same on all of its ranks."""
-        files = self.announce()
+        own = self.announce()
         for prepare in self.before_join:
             prepare()
         with self._lock:
-            self.writer = self.writer or self._open_writer(files)
+            self.writer = self.writer or self._open_writer(own)
             self.monitor.start()
             self._generations.clear()
             join = Join(digest(rendezvous), rank, size, self._clock(), self.monitor.native_id)
-            self._world, self.place = files.notes.join(join), (rank, size)
+            self._world, self.place = own.notes.join(join), (rank, size)
         self._changed()
 
-    def _open_writer(self, files: ProcessFiles) -> TaskWriter:
-        self._ring = rings.create(files.stem + spool.RING)
-        self._bookmarks = Bookmarks(self._ring, files.notes, self._clock)
+    def _open_writer(self, own: ProcessFiles) -> TaskWriter:
+        self._ring = rings.create(own.stem + spool.RING)
+        self._bookmarks = Bookmarks(self._ring, own.notes, self._clock)
         module = self._modules.load(compiled.CORE, functools.partial(setattr, self, "_built"))
         parts = self._writer_parts()
         return compiled.task_writer(module, *parts) if module else TaskWriter(*parts, self._lock)
@@ -304,7 +335,9 @@ class Recorder:
         notes = self.announce().notes
         with self._lock:
             first = GroupInfo(name, members).key
-            info = GroupInfo(name, members, ordinal, self._generations[first], description, stack_of(sys._getframe()))
+            info = GroupInfo(
+                name, members, ordinal, self._generations[first], mask(description), stack_of(sys._getframe())
+            )
             self._generations[first] += 1
             handle = GroupHandle(notes.group(self._world, info), self._world, info, notes.tables.ranks[self._world])
             self._groups[handle.number] = handle
@@ -422,6 +455,10 @@ class Recorder:
         if encoded is None:
             copy = Call(*arguments, call.send_splits, call.recv_splits)
             encoded = layout.encode(self._world, self.place[0], number, backend, copy, numbered, shared)
+            if number not in self._lenient and ops.may_differ(call.op, call.dtype, backend):
+                with self._lock:
+                    self.announce().notes.lenient(number)
+                self._lenient.add(number)
             if len(known) >= _MOST_ENCODED:
                 known.clear()
             if not call.send_splits:  # which are as long as the group, and seldom the same twice
@@ -443,10 +480,11 @@ class Recorder:
         from now on. `fence` is the stream whose later work runs after it.
         """
         # A forked child has no writer, and may still wait on its parent's task.
-        if self.writer and self.writer.start(record, probe is not None, waits_seen, fence):
-            if probe:
+        if self.writer:
+            if probe:  # first, as a signal handler may raise at any line
                 self._probes[record] = probe
-            elif self.is_observed and not record.is_open:
+            was_open = self.writer.start(record, probe is not None, waits_seen, fence)
+            if was_open and self.is_observed and not record.is_open:
                 self._tell_finished(record)
 
     def expect_unseen_wait(self, record: Record) -> None:
@@ -477,7 +515,9 @@ class Recorder:
             self.finish(record, State.FAILED)
             if was_launched:  # the failure aborts its communicator
                 self.writer.end_group(record.group, State.FAILED)
-        elif record.state is State.ISSUED and isinstance(error, Exception) and not raised_by_signal_handler(error):
+        elif is_the_jobs(error):
+            self._cut_short(record)
+        elif record.state is State.ISSUED:
             with self._lock:
                 if not self.writer.retract(record):
                     self.announce().notes.uncounted(record.group)
@@ -502,7 +542,7 @@ class Recorder:
         for record, probe in self._probes.copy().items():
             if not record.is_open:  # another thread ended it just as it started
                 self._probes.pop(record, None)
-            elif state := probe():
+            elif record.state is not State.ISSUED and (state := probe()):
                 self.finish(record, state)
         for record in [record for record in self._untold.copy() if not record.is_open]:
             self._tell_finished(record)
@@ -513,6 +553,7 @@ class Recorder:
             revision, waiting = writer.revision, {thread for _, thread in writer.waits()}
         rings.pulse(self._ring, self._clock(), revision, threads.free_threads(waiting) if still else -1)
         self._ticked_at_revision = revision
+        self.files.keep_descriptors()
         self.files.answer()
         if spool.watcher_was_killed(self._folder):
             self.warn(f"the watcher is gone; the job runs on. If it hangs: rankwatch analyze {self._folder}")

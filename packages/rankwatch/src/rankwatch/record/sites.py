@@ -10,7 +10,9 @@ from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 
 from rankwatch.frameworks import REWRAPS, device_error
+from rankwatch.interrupts import ignoring
 from rankwatch.journal.notes import NotesWriter
+from rankwatch.redaction import mask
 from rankwatch.stack import Frame, Raised, Stack, is_ours, without_ours
 
 MOST_SITES = 10_000
@@ -48,14 +50,15 @@ def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool
     # After a fault of its own device a rank's calls fail too, and after a failed call its device may.
     first = next((link for link in reversed(chain) if is_comm_error(link) or device_error(message_of(link))), None)
     from_comm = first is not None and is_comm_error(first)
-    return Raised(type(error).__name__, message_of(error), _stack(frames)[-_MOST_FRAMES:], from_comm)
+    return Raised(
+        type(error).__name__, mask(message_of(error))[:_MOST_MESSAGE], _stack(frames)[-_MOST_FRAMES:], from_comm
+    )
 
 
 def message_of(error: BaseException) -> str:
-    try:
-        return str(error)[:_MOST_MESSAGE]
-    except Exception:
-        return ""
+    with ignoring(Exception):
+        return str(error)[: 2 * _MOST_MESSAGE]
+    return ""
 
 
 class Sites:

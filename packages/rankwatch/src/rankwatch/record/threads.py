@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import re
+import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Collection
 from types import FrameType
 
@@ -18,7 +20,6 @@ _COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
 _CHORES = re.compile(
     r"/(tqdm|rich|tensorboard|tensorboardX|wandb|mlflow|sentry_sdk|huggingface_hub|logging)/"
     r"|/multiprocessing/(queues|resource_sharer)\.py$"
-    r"|/concurrent/futures/process\.py$"
     f"|{frameworks.CHORES.pattern}"
 )
 
@@ -52,7 +53,12 @@ def free_threads(waiting: Collection[int]) -> int:
         *waiting,
         *(thread.ident or 0 for thread in threading.enumerate() if thread.name.startswith(_CHORE_NAME)),
     }
-    return sum(ident not in waiting and could_issue(frame) for ident, frame in frames.items())
+    return _has_alarm() + sum(ident not in waiting and could_issue(frame) for ident, frame in frames.items())
+
+
+def _has_alarm() -> bool:
+    """Whether a timer is set to run a handler, which can make a call."""
+    return signal.getitimer(signal.ITIMER_REAL)[0] > 0 and callable(signal.getsignal(signal.SIGALRM))
 
 
 def could_issue(frame: FrameType) -> bool:
@@ -63,7 +69,15 @@ def could_issue(frame: FrameType) -> bool:
         return True
     if stack[-1].function == "_worker" and stack[-1].file.endswith("/concurrent/futures/thread.py"):
         return False  # an idle pool, which needs a free thread to give it work
+    if stack[0].file.endswith("/concurrent/futures/process.py"):
+        return _has_work_out(frame)
     return not _CHORES.search(stack[0].file)
+
+
+def _has_work_out(frame: FrameType) -> bool:
+    """A process pool's thread runs the callbacks of the work that comes back."""
+    outermost = [one for one, _ in traceback.walk_stack(frame) if one.f_code.co_filename != threading.__file__][-1]
+    return bool(getattr(outermost.f_locals.get("self"), "pending_work_items", True))
 
 
 def _joins_without_timeout(frame: FrameType | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -12,8 +13,11 @@ from typing import NamedTuple
 
 from rankwatch.hookspecs import Report
 from rankwatch.plugins import Plugins
+from rankwatch.watch import disclosure
 from rankwatch.watch.evidence import Finding
 from rankwatch.watch.folder import Run, RunFolder
+
+PAGE = "report.html"
 
 _HEAD_START = 1.0
 _STALLED = 10.0
@@ -38,6 +42,7 @@ class Archive:
         self._warn = warn
         self._has_warned = self._has_begun = self._is_busy = False
         self._stalls_at = math.inf
+        self._unstored: tuple[Finding, list[Report]] | None = None
         self._queue: dict[object, _Entry] = {}
         self._changed = threading.Condition()
 
@@ -78,6 +83,24 @@ class Archive:
                     self.give_up()
                     return
                 self._changed.wait(0.05)
+
+    @property
+    def has_lost_evidence(self) -> bool:
+        """Whether the last verdict's evidence is not in the folder."""
+        return self._unstored is not None or self._stalls_at == -math.inf
+
+    @property
+    def page(self) -> Path:
+        return self.path / self._folder.displaced.get(PAGE, PAGE)
+
+    def store_elsewhere(self, path: Path) -> bool:
+        """Make a run folder of the last verdict, which its own had no room for. Return whether that has worked."""
+        with contextlib.suppress(OSError):
+            if self._unstored:
+                finding, reports = self._unstored
+                RunFolder(path).store(finding, reports, replace(self.run, attempt=finding.verdict.attempt))
+                return True
+        return False
 
     def give_up(self) -> None:
         self._stalls_at = -math.inf
@@ -125,13 +148,15 @@ class Archive:
             reports = self._plugins.call(
                 "rankwatch_report", expect=Report, verdict=finding.verdict, snapshot=finding.snapshot
             )
+        finding = disclosure.for_storage(finding, reports)
         self._allow(_STALLED)
+        run = replace(self.run, attempt=finding.verdict.attempt) if entry.on_top else None
         try:
-            self._folder.store(
-                finding, reports, replace(self.run, attempt=finding.verdict.attempt) if entry.on_top else None
-            )
+            self._folder.store(finding, reports, run)
+            self._unstored = None if run else self._unstored
         except OSError as error:
             self.complain(error)
+            self._unstored = (finding, reports) if run else self._unstored
         self._allow(_LONGEST_HOOK)
         if entry.on_top and with_reports:
             self._plugins.call("rankwatch_verdict", verdict=finding.verdict, folder=self.path)

@@ -36,9 +36,10 @@ def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, voice
                 elif time.monotonic() - told_at > TERM_PATIENCE:
                     _signal(folder, signal.SIGKILL)
             time.sleep(_PERIOD if told_at or len(_living(folder)) < 2 else 4 * _PERIOD)
-        return Outcome(0, watcher.finish(), watcher.is_relaying)
+        return Outcome(0, watcher.finish(), watcher.is_relaying, watcher.page)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        if not watcher.keeps_journals:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_over(folder: Path, pointer: str) -> bool:

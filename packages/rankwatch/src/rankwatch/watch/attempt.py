@@ -35,8 +35,11 @@ class Attempt:
         """`falling`: a call has failed, or a rank has died or been told to. Waits then end without being resolved."""
         self.is_falling = falling
         held = self.finding
-        if falling and self.suspicion and not fresh.verdict.proven and not (held and _names_someone(held.verdict)):
+        is_named, is_of_shutdown = held is not None and _names_someone(held.verdict), _is_of_shutdown(fresh)
+        if falling and self.suspicion and not is_named and (is_of_shutdown or not fresh.verdict.proven):
             best = self.suspicion
+        elif held and is_named and is_of_shutdown and not held.verdict.proven:
+            best = held
         else:
             best = fresh if held is None or _replaces(fresh.verdict, held.verdict, falling=falling) else held
         if held is None or identity(best.verdict) != identity(held.verdict):
@@ -53,7 +56,11 @@ class Attempt:
 
     @property
     def is_hung(self) -> bool:
-        return self.is_live and self.verdict.proven and bool(self.verdict.waiting)
+        return self.verdict.proven and self.has_waiting_ranks
+
+    @property
+    def has_waiting_ranks(self) -> bool:
+        return self.is_live and bool(self.verdict.waiting)
 
     def has_news(self, now: float) -> bool:
         patience = _CONFIRM_PROVISIONAL if self.verdict.provisional else _CONFIRM
@@ -64,6 +71,13 @@ class Attempt:
 
 def _names_someone(verdict: Verdict) -> bool:
     return verdict.cause not in ("none", "unknown")
+
+
+def _is_of_shutdown(finding: Finding) -> bool:
+    """Whether its fault began only after the ranks had been told to end."""
+    since = finding.verdict.since
+    told = (state.told_to_end_at for state in finding.snapshot.ranks.values())
+    return finding.verdict.proven and since is not None and any(at is not None and at < since for at in told)
 
 
 def _replaces(fresh: Verdict, held: Verdict, *, falling: bool) -> bool:

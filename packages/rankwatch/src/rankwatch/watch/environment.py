@@ -12,6 +12,8 @@ from pathlib import Path
 
 from rankwatch.installing import install_command
 from rankwatch.journal import spool
+from rankwatch.plugins import IN_RANKS, Plugins
+from rankwatch.record import attach
 
 _BOOT = str(Path(__file__).parents[1] / "record" / "boot")
 
@@ -22,6 +24,11 @@ class Spool:
         self._lock = os.open(self.path / spool.LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
+        try:
+            attach.write_triggers(str(self.path), Plugins(IN_RANKS, warn=lambda _: None).load())  # the ranks warn
+        except OSError:
+            self.remove()
+            raise
 
     def environment(self) -> dict[str, str]:
         theirs = [entry for entry in [os.environ.get("PYTHONPATH")] if entry]

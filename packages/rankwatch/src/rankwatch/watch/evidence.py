@@ -131,6 +131,7 @@ def _state(member: Member, reader: JournalReader) -> RankState:
         stacks=member.stacks,
         bookmark=reader.bookmark(member.world),
         device_error=ring.device_error,
+        lenient=frozenset(groups[number].key for number in notes.lenient if number in groups),
     )
 
 

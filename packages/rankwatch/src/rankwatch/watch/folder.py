@@ -15,7 +15,9 @@ import msgspec
 
 from rankwatch.hookspecs import Report
 from rankwatch.verdict import Coverage
+from rankwatch.watch import ownership
 from rankwatch.watch.evidence import Finding
+from rankwatch.watch.permissions import make_folders, mode_in
 
 T = TypeVar("T")
 
@@ -46,30 +48,32 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.displaced: dict[str, str] = {}
+        """The names that the user's own files have, each with the one that is written in its place."""
         self._mine: set[str] = set()
 
     def open(self, run: Run) -> None:
         """An earlier run's verdict must not pass for this one's, and must not be lost."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        verdict = self.path / VERDICT
+        make_folders(self.path, self.path)
+        verdict = self._place(VERDICT)
         if verdict.is_file():
             if any(other.read_bytes() == verdict.read_bytes() for other in self.path.glob("verdict-*.json")):
                 verdict.unlink()
             else:
                 verdict.rename(self.path / f"verdict-before-{time.time_ns()}.json")
-        self._write(self.path / RUN, [_encode(run)])
+        self._write(self._place(RUN), [_encode(run)])
 
     def has_verdict(self) -> bool:
-        return (self.path / VERDICT).exists()
+        return self._place(VERDICT).exists()
 
     def new_attempt(self) -> str:
-        (self.path / ATTEMPTS).mkdir(parents=True, exist_ok=True)
+        make_folders(self.path / ATTEMPTS, self.path)
         number = max(map(int, attempts(self.path)), default=0)
         while True:
             number += 1
             if not (self.path / f"verdict-{number}.json").exists():
                 with contextlib.suppress(FileExistsError):  # another watcher was quicker
-                    (self.path / ATTEMPTS / str(number)).mkdir()
+                    (self.path / ATTEMPTS / str(number)).mkdir(mode_in(self.path))
                     self._mine.add(str(number))
                     return str(number)
 
@@ -82,7 +86,7 @@ class RunFolder:
         folder = self.path / ATTEMPTS / name
         try:
             if run or finding.verdict.is_fault:
-                folder.mkdir(parents=True, exist_ok=True)  # it may have been removed
+                make_folders(folder, self.path)  # it may have been removed
                 for file, parts in finding.journals.items():
                     self._write(folder / file, parts)
                 self._write(folder / EVIDENCE, [_encode(finding.evidence)])
@@ -93,12 +97,20 @@ class RunFolder:
         finally:
             on_top = run is not None and not self._would_hide_a_fault(finding)
             if run and on_top:
-                self._write(self.path / RUN, [_encode(run)])
+                self._write(self._place(RUN), [_encode(run)])
             for report in sorted(reports, key=lambda report: report.name == VERDICT):
                 plain, text = Path(Path(report.name).name), [report.text.encode(errors="backslashreplace")]
-                self._write(self.path / plain.with_stem(f"{plain.stem}-{name}"), text)
-                if on_top:
-                    self._write(self.path / plain, text)
+                names = [plain.with_stem(f"{plain.stem}-{name}").name, *[plain.name] * on_top]
+                for path in [self._place(one, plain.name) for one in names]:
+                    self._write(path, text)
+                if ownership.needs_a_copy(plain.name):
+                    self._write(folder / plain, text)
+
+    def _place(self, name: str, kind: str = "") -> Path:
+        path = ownership.to_write(self.path / name, kind)
+        if path.name != name:
+            self.displaced[name] = path.name
+        return path
 
     def _would_hide_a_fault(self, finding: Finding) -> bool:
         """A watcher that saw part of a world, yields to one that saw more, or that can name someone where it cannot."""
@@ -106,7 +118,7 @@ class RunFolder:
         if verdict.coverage.seen == verdict.coverage.expected > 0:
             return False
         with contextlib.suppress(UnreadableError):
-            other = load(self.path / VERDICT, _Headline, 1)
+            other = load(self._place(VERDICT), _Headline, 1)
             saw_more = other.coverage.seen > verdict.coverage.seen
             knows_more = saw_more and other.final if verdict.culprits else saw_more or bool(other.culprits)
             return knows_more and other.attempt not in self._mine and not finding.evidence.nodes
@@ -115,7 +127,8 @@ class RunFolder:
     def _write(self, path: Path, parts: Iterable[bytes]) -> None:
         draft = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
         try:
-            with open(draft, "wb") as file:
+            mode = mode_in(path.parent) & 0o666
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.writelines(parts)
             draft.replace(path)
         finally:

@@ -66,8 +66,10 @@ class Job:
                         os.kill(process.pid, number)
         elif self.status is None:
             os.kill(self.pid, number)
-        if number in ENDING:
-            _send(self.processes(), signal.SIGCONT, only_stopped=True)
+
+    def resume(self) -> None:
+        """Continue the processes that are stopped, so that they act on a signal."""
+        send(self.processes(), signal.SIGCONT, only_stopped=True)
 
     def processes(self) -> list[psutil.Process]:
         found = psutil.Process().children(recursive=True)
@@ -79,9 +81,9 @@ class Job:
         started = time.monotonic()
         while (left := self.processes()) and time.monotonic() - started < TERM_PATIENCE + _KILL_PATIENCE:
             if time.monotonic() - started > TERM_PATIENCE:
-                _send(left, signal.SIGKILL)
+                send(left, signal.SIGKILL)
             for number in (signal.SIGTERM, signal.SIGCONT):
-                _send([process for process in left if process not in told], number)
+                send([process for process in left if process not in told], number)
             told.update(left)
             self.wait(0.05)
 
@@ -98,7 +100,7 @@ class Job:
                     self.status = code if code >= 0 else 128 - code
 
 
-def _send(processes: Sequence[psutil.Process], number: int, *, only_stopped: bool = False) -> None:
+def send(processes: Sequence[psutil.Process], number: int, *, only_stopped: bool = False) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             if not only_stopped or process.status() == psutil.STATUS_STOPPED:

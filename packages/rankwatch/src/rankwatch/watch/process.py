@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import signal
 import struct
@@ -14,10 +15,15 @@ from pathlib import Path
 from rankwatch.journal import dumps, spool
 from rankwatch.journal.notes import Exit, ProcessInfo
 from rankwatch.journal.reader import JournalReader
+from rankwatch.redaction import mask
 from rankwatch.snapshot import Ending, ThreadStack
+from rankwatch.task import State
 
 TOLD_FOR = 300.0
-"""A rank that outlives a signal by this long has shrugged it off."""
+"""A rank that outlives a signal by this long has survived it."""
+_SURVIVED = 1.5
+"""So has one that finishes a call which it made this much later, unless it then ends as a signal would have it."""
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _STATUS_PATIENCE = 0.7
 _WORD_PATIENCE = 1.5
 _SUFFIXES = (spool.NOTES, spool.RING, spool.DUMP, spool.TOLD)
@@ -41,6 +47,7 @@ class Watched:
         self.visible = (info.boot, info.pid_namespace) == spool.place()
         self._fate = folder / f"{info.pid}{spool.FATE}"
         self._signals: list[tuple[float, int]] = []
+        self._own_signals: set[int] = set()
         self._told: list[float] = []
         self._crash: dumps.Crash | None = None
         self._word_seen_at: float | None = None
@@ -55,6 +62,12 @@ class Watched:
     def settled(self) -> bool:
         """Nothing more can be learned of it."""
         return self.gone_at is not None and self.polled_at - self.gone_at > 2 * _STATUS_PATIENCE
+
+    @property
+    def is_running(self) -> bool:
+        """At this instant, and not at the last poll."""
+        status = spool.process_status(self.info.pid) if self.visible and self.gone_at is None else None
+        return status is not None and status.start_ticks == self.info.start_ticks and status.state not in "ZX"
 
     def alive_after(self, instant: float) -> bool:
         """By its journal too: it may have come and gone between two polls."""
@@ -75,7 +88,7 @@ class Watched:
             if self.reader.ring.revision != before:
                 self._steady_since = time.monotonic()
             if self.gone_at is not None:
-                self._crash = dumps.crash(self.dump_tail())
+                self._crash = dumps.crash(mask(self.dump_tail()))
                 self._read_told(self.gone_at)
         self.steady_for = max(0.0, self.polled_at - self._steady_since)
         if self._word() and self._word_seen_at is None:
@@ -89,7 +102,23 @@ class Watched:
         fatal = os.WTERMSIG(self.status) if self.status and os.WIFSIGNALED(self.status) else None
         if fatal in (signal.SIGKILL, signal.SIGSEGV) and all(number not in (0, fatal) for _, number in sent):
             end -= 1.0  # a launcher also signals a rank that is dying already
-        return min((at for at, _ in sent if end - TOLD_FOR < at <= end), default=None)
+        times = [at for at, _ in sent if end - TOLD_FOR < at <= end]
+        worked_at = self._worked_at() if times and not self._obeyed() else -math.inf
+        return min((at for at in times if worked_at < at + _SURVIVED), default=None)
+
+    def _worked_at(self) -> float:
+        """When it made the last call that has finished, other than a teardown."""
+        tasks = reversed(self.reader.ring.tasks)
+        return next((t.issued_at for t in tasks if t.state is State.FINISHED and t.op != "destroy"), -math.inf)
+
+    def _obeyed(self) -> bool:
+        """Whether it has ended in a way that is usual after a signal, and not over an error of its own."""
+        ending = self.ending()
+        if ending is None or ending.signal:
+            return ending is not None and ending.signal in _ENDING
+        if ending.raised:
+            return ending.raised.type == "KeyboardInterrupt"
+        return (ending.exit_code or 0) > 128
 
     def ending(self, *, last_chance: bool = False) -> Ending | None:
         word = self._word()
@@ -98,6 +127,8 @@ class Watched:
             return None
         code = None if self.status is None else os.waitstatus_to_exitcode(self.status)
         at = self.gone_at or self.polled_at
+        if word and word.was_caught and code != word.code:
+            word = Exit(word.at, word.issued)
         if word and word.code and code != 0:
             return Ending(word.at, code if code and code > 0 else word.code, raised=word.raised, stack=word.stack)
         if (code is not None and code < 0) or (code is None and self._crash):
@@ -105,7 +136,8 @@ class Watched:
                 return Ending(word.at, word.code, stack=word.stack)  # it had finished, and was slow to go
             crash = self._crash or dumps.Crash("", (), native_thread=False)
             name = _signal_name(-code) if code else crash.signal
-            return Ending(at, signal=name, raised=crash.raised, stack=crash.stack, native_thread=crash.native_thread)
+            by_itself = -(code or 0) in self._own_signals
+            return Ending(at, None, name, crash.raised, crash.stack, False, crash.native_thread, by_itself)
         if word:
             same = code is None or code == word.code
             return Ending(word.at, word.code if code is None else code, stack=word.stack if same else ())
@@ -177,6 +209,8 @@ class Watched:
                     continue  # an earlier process with this pid
                 if event == b"signal":
                     signals.append((float(at), int(value)))
+                elif event == b"own":
+                    self._own_signals.add(int(value))
                 elif not self.reaped and (os.WIFEXITED(int(value)) or os.WIFSIGNALED(int(value))):
                     self.status, self.reaped = int(value), True
                     self.gone_at = min(self.gone_at or self.polled_at, float(at))

@@ -6,16 +6,20 @@ import os
 import tokenize
 from collections.abc import Iterator, Mapping
 
+from rankwatch.diagnose import outline
+from rankwatch.redaction import mask
+
 LARGEST = 1024 * 1024
 _MOST_FILES = 32
 
 
 class Sources(Mapping[str, str]):
-    """Iterating gives the files that have been read, which are those that the run folder keeps."""
+    """Iterating gives the files that have been read, whose outlines the run folder keeps."""
 
     def __init__(self, started_at: float) -> None:
         self._started_at = started_at
         self._texts: dict[str, str | None] = {}
+        self._adopted: dict[str, str] = {}
 
     def __getitem__(self, file: str) -> str:
         if file not in self._texts and len(self._texts) < _MOST_FILES:
@@ -26,8 +30,9 @@ class Sources(Mapping[str, str]):
         return text
 
     def adopt(self, texts: Mapping[str, str]) -> None:
-        """From the node of a rank that runs them."""
-        self._texts.update(texts)
+        """Take outlines from the node of a rank that runs these files."""
+        for file, text in texts.items():
+            self._texts[file] = self._adopted[file] = outline.merge(self._adopted.get(file, text), text)
 
     def __iter__(self) -> Iterator[str]:
         return (file for file, text in self._texts.items() if text is not None)
@@ -41,6 +46,6 @@ class Sources(Mapping[str, str]):
             if not os.path.isfile(file) or os.path.getsize(file) > LARGEST or os.path.getmtime(file) > self._started_at:
                 return None
             with tokenize.open(file) as source:
-                return source.read()
+                return mask(source.read())
         except (OSError, SyntaxError, ValueError):
             return None

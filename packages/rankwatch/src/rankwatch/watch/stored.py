@@ -13,7 +13,7 @@ from rankwatch.journal import spool
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
-from rankwatch.watch import evidence, folder
+from rankwatch.watch import evidence, folder, ownership
 from rankwatch.watch.cluster import messages, testimony
 from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
@@ -32,16 +32,18 @@ def examine(path: Path, plugins: Plugins) -> Finding:
     if path.is_file():
         earlier = path.parent / ATTEMPTS / path.stem.rpartition("-")[2]
         if (
-            path.name in (RUN, EVIDENCE, folder.VERDICT, "report.txt", "report.html", testimony.FILE)
+            path.name.removeprefix(ownership.PREFIX)
+            in (RUN, EVIDENCE, folder.VERDICT, "report.txt", "report.html", testimony.FILE)
             or earlier.is_dir()
         ):
             path = earlier if earlier.is_dir() else path.parent
         else:
             return _from_dump(path, plugins, "is not part of a run folder; pass the --dir of `rankwatch run`")
-    if (path / EVIDENCE).exists():
+    run_file = ownership.to_read(path / RUN)
+    if (path / EVIDENCE).exists() and not (path / ATTEMPTS).is_dir():
         return _from_evidence(path, plugins)
-    if (path / RUN).exists():
-        run = folder.load(path / RUN, Run, folder.FORMAT)
+    if run_file.exists():
+        run = folder.load(run_file, Run, folder.FORMAT)
         if run.attempt.isdecimal():
             return _from_evidence(path / ATTEMPTS / run.attempt, plugins)
         if run.spool and Path(run.spool).is_dir():

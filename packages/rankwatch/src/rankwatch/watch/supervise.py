@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from rankwatch.plugins import Plugins
@@ -19,12 +21,15 @@ _INSISTED = 5.0
 """Ranks that are blocked in native code never see Ctrl-C. They get this long once it is clear that they will not."""
 _HEAD_START = 0.5
 """A signal to the process group can end a rank before the watcher has been woken by it."""
+_SAME_SIGNAL = 2.0
+"""A scheduler signals a job's processes one by one, so the command may end on a signal before the watcher gets it."""
 
 
 class Outcome(NamedTuple):
     status: int
     verdict: Verdict | None
-    is_relayed: bool = False
+    is_relayed: bool
+    page: Path
 
 
 def supervise(command: Sequence[str], options: Options, plugins: Plugins, voice: Voice) -> Outcome:
@@ -34,40 +39,76 @@ def supervise(command: Sequence[str], options: Options, plugins: Plugins, voice:
     except OSError as error:
         spool = None
         voice.warn(f"cannot make a folder for journals ({error.strerror}; see TMPDIR); the job runs unwatched")
+    watcher = None
     try:
         job = Job(
             command, spool.environment() if spool else os.environ, spool.note_status if spool else lambda *_: None
         )
         watcher = Watcher(options, spool.path if spool else None, plugins, voice)
         watcher.start()
-        interrupted = _follow(job, watcher)
+        interrupted = _follow(job, watcher, voice)
         own_status = job.status
         verdict = _finish(watcher, voice)
-        failed = options.kill and (watcher.wants_end or (verdict is not None and verdict.proven))
-        if interrupted or failed:
+        failed = options.kill and (watcher.has_acted or (verdict is not None and verdict.proven))
+        if interrupted or watcher.wants_end or (failed and not watcher.has_running_ranks):
             job.end()
         job.close()
         if interrupted and own_status is None:
-            return Outcome(128 + interrupted, verdict, watcher.is_relaying)
-        return Outcome(own_status or (FAULT_STATUS if failed else 0), verdict, watcher.is_relaying)
+            return Outcome(128 + interrupted, verdict, watcher.is_relaying, watcher.page)
+        return Outcome(own_status or (FAULT_STATUS if failed else 0), verdict, watcher.is_relaying, watcher.page)
     finally:
-        if spool:
+        if spool and not (watcher and watcher.keeps_journals):
             spool.remove()
 
 
-def _follow(job: Job, watcher: Watcher) -> int:
-    """Return when the job has ended or has to, with the last signal that told it to."""
-    interrupted, deadline = 0, float("inf")
-    while job.status is None and not watcher.wants_end and time.monotonic() < deadline:
+class _Interruption:
+    """Decides when the user's signals end a hang that has been reported. Any other signal is the job's affair."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._number = 0
+        self._deadline = math.inf
+
+    def note(self, number: int) -> None:
+        if self._watcher.hang is not None:
+            if self._watcher.hang.proven or number == self._number == signal.SIGINT:
+                self._deadline = min(self._deadline, time.monotonic() + _INSISTED)
+            self._number = number
+
+    def due(self) -> int:
+        """The signal over which the job is to be ended now, or 0. Ranks that wait for nothing may be saving."""
+        if time.monotonic() >= self._deadline:
+            if self._watcher.has_blocked_ranks:
+                return self._number
+            self._deadline = math.inf
+        if self._deadline == math.inf and self._watcher.hang is None:
+            self._number = 0
+        return 0
+
+
+def _follow(job: Job, watcher: Watcher, voice: Voice) -> int:
+    """Return once the command and the ranks have ended, or must: then with the signal that interrupted a hang."""
+    interruption, ended_at, has_said = _Interruption(watcher), math.inf, False
+    while not watcher.wants_end and (job.status is None or watcher.has_running_ranks):
         number = job.wait(0.25)
+        if job.status is not None:
+            ended_at = min(ended_at, time.monotonic())
+        is_outlived = time.monotonic() - ended_at > _SAME_SIGNAL
         if number in ENDING:
+            if is_outlived:  # there is no command left to pass it to
+                return number if watcher.hang is not None and watcher.hang.proven else 0
             watcher.watchdog.interruptions.append(time.monotonic() - _HEAD_START)
-            if watcher.is_hung or number == interrupted == signal.SIGINT:
-                deadline = min(deadline, time.monotonic() + _INSISTED)
-            interrupted = number
+            interruption.note(number)
         if number:
             job.forward(number)
-    return interrupted
+            if number in ENDING and watcher.hang is not None:
+                job.resume()
+        if due := interruption.due():
+            return due
+        if is_outlived and not has_said:
+            has_said = True
+            voice.inform("the command has ended; its ranks run on, and are watched until they end")
+    return 0
 
 
 def _finish(watcher: Watcher, voice: Voice) -> Verdict | None:

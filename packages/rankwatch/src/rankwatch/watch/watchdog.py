@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from rankwatch.diagnose import waits
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Snapshot, ThreadStack
 from rankwatch.verdict import Verdict
@@ -52,15 +53,23 @@ class Case:
         """Some of its ranks are not below this watcher."""
         return len(self.seats) < self.world.size
 
+    @property
+    def has_blocked_ranks(self) -> bool:
+        states = self.latest.ranks.values() if self.latest else ()
+        still = (state for state in states if not state.ending and state.steady_for >= waits.MOMENT)
+        return any(state.stopped or any(map(waits.holds_up, state.history.unfinished)) for state in still)
+
 
 class Watchdog:
-    def __init__(self, roster: Roster, plugins: Plugins, stall_after: float) -> None:
+    def __init__(self, roster: Roster, plugins: Plugins, stall_after: float, *, may_signal: bool = False) -> None:
+        """`may_signal`: the user lets it act on the job, so it may ask for stacks by a signal."""
         self.roster = roster
         self.cases: list[Case] = []
         self.interruptions: list[float] = []
         self.hearsay: Callable[[], Verdict | None] = lambda: None
         """The judge's word on a world that other watchers see too."""
         self._plugins = plugins
+        self._may_signal = may_signal
         self._stall_after = stall_after
         self._worlds = Worlds()
         self._awake_since = 0.0
@@ -123,6 +132,7 @@ class Watchdog:
 
     def stacks_of(self, seat: Seat, *, may_signal: bool) -> tuple[ThreadStack, ...]:
         by_pid = {process.info.pid: process for process in self.roster.processes.values() if process.gone_at is None}
+        may_signal &= self._may_signal
         return stacks.take(seat.process, by_pid, may_signal=may_signal) if seat.process.gone_at is None else ()
 
     def close_finished(self) -> list[Case]:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from rankwatch import Call
-from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record import Patches, Recorder
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch_torch import private, streams
@@ -78,13 +77,11 @@ class CompiledKernels:
         self._module.forget(self._recorder.writer, threading.main_thread().ident, self._recorder.enabled)
 
     def _broke(self, error: BaseException) -> bool:
-        """Stop recording, and say whether the error is the job's. No other kind gets past a shield."""
-        recorder, trace = self._recorder, error.__traceback__
-        passed_a_shield = trace is not None and trace.tb_frame.f_code is recorder.conclude.__code__
-        theirs = passed_a_shield or not isinstance(error, Exception) or raised_by_signal_handler(error)
-        if recorder.enabled:
-            recorder.give_up(None if theirs else error)
-        return theirs
+        """Say whether the error is the job's, and otherwise stop recording."""
+        is_the_jobs = self._recorder.recover(error)
+        if self._recorder.enabled and not is_the_jobs:
+            self._recorder.give_up(error)
+        return is_the_jobs
 
     def _plan(self, schema: ops.OpSchema, group: Any, batched: bool, *given: Any) -> tuple[object, object, object]:
         """The plan, its encoded call, and the call that creates the group's communicator if this one does so."""

@@ -20,14 +20,15 @@ def _start() -> None:
 
 def _attach(package: str) -> None:
     try:
-        from rankwatch.record.attach import attach_from_environment
+        import _rankwatch_startup
     except Exception:
-        import runpy
-
-        lacking = runpy.run_path(os.path.join(package, "lacking.py"))
+        path = os.path.join(package, "lacking.py")
+        lacking = {}  # type: ignore[var-annotated]
+        with open(path, "rb") as file:
+            exec(compile(file.read(), path, "exec"), lacking)  # runpy would import a dozen modules
         lacking["watch"](os.environ.get("RANKWATCH_SPOOL", os.devnull), set())
     else:
-        attach_from_environment()
+        _rankwatch_startup.start()
 
 
 _start()

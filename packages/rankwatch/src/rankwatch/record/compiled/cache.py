@@ -15,7 +15,8 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 
-from rankwatch.journal import spool
+from rankwatch.interrupts import ignoring, raised_by_signal_handler
+from rankwatch.journal import files, spool
 
 CHOICE = "RANKWATCH_RECORDER"
 FOLDER = "RANKWATCH_CACHE"
@@ -56,7 +57,7 @@ class Recipe:
         platform = (sys.version, EXTENSION_SUFFIXES[0], os.confstr("CS_GNU_LIBC_VERSION"))
         key = hashlib.sha256(ascii((platform, self.flags, self.against, self.build_id)).encode())
         for source in self.sources:
-            key.update(source.read_bytes())
+            key.update(files.read(source))
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         return Path(os.environ.get(FOLDER) or Path(home, "rankwatch"), f"{self.module}-{key.hexdigest()[:16]}.so")
 
@@ -70,10 +71,12 @@ def read(recipe: Recipe) -> bytes:
     if "t" in sys.abiflags:
         raise Unavailable("this Python has no GIL, which is the compiled recorder's lock")
     try:
-        stored = recipe.path.read_bytes()
+        stored = files.read(recipe.path)
     except FileNotFoundError:
         raise NotBuilt("it is not built yet") from None
     except OSError as error:
+        if raised_by_signal_handler(error):
+            raise
         raise Unavailable(f"cannot read it: {error}") from None
     if sealed(stored[:-_SEAL]) != stored:
         raise NotBuilt(f"{recipe.path} is damaged")
@@ -89,12 +92,13 @@ def load_library(recipe: Recipe, library: bytes) -> ModuleType:
     """From memory: a mapped file that another node removes from a shared home would end the rank with SIGBUS."""
     try:
         descriptor = os.memfd_create(recipe.module)  # never closed: the linker knows a library by this number
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(library)
+        files.write_all(descriptor, library)
         loader = ExtensionFileLoader(recipe.module, f"/proc/self/fd/{descriptor}")
         module = module_from_spec(ModuleSpec(recipe.module, loader, origin=loader.path))
         loader.exec_module(module)
     except (AttributeError, ImportError, OSError) as error:
+        if raised_by_signal_handler(error):
+            raise
         raise Unavailable(f"cannot load {recipe.path}: {error}") from error
     return module
 
@@ -124,15 +128,15 @@ class Modules:
                 spool.warn_once(folder, f"the Python recorder serves in place of {recipe.module}: {reason}")
             if isinstance(reason, NotBuilt):
                 word = os.fsencode(f"{recipe.module}\n{sys.executable}")
-                with contextlib.suppress(OSError):
-                    Path(folder, f"{zlib.crc32(word):08x}{spool.BUILD}").write_bytes(word)
+                with ignoring(OSError):
+                    files.write(Path(folder, f"{zlib.crc32(word):08x}{spool.BUILD}"), word, files.NEW)
                 if later:
                     self._awaited[Path(folder, recipe.path.stem + spool.BUILT)] = (recipe, later)
             return None
 
     def poll(self) -> None:
         """It looks in the local spool: thousands of ranks must not poll a cache that they share."""
-        for marker in [marker for marker in self._awaited.copy() if marker.exists()]:
+        for marker in [marker for marker in self._awaited.copy() if files.exists(marker)]:
             recipe, later = self._awaited.pop(marker)
             with contextlib.suppress(Unavailable):
                 later(load(recipe))

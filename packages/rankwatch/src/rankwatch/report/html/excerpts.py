@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rankwatch.diagnose.source import AROUND
 from rankwatch.stack import Frame
 from rankwatch.verdict import Site
 
 MOST_SITES = 8
-_AROUND = 3
 
 
 class Excerpt(NamedTuple):
@@ -44,7 +44,7 @@ def build(sites: Sequence[Site], files: Files) -> list[Excerpt]:
     near: list[list[Site]] = []
     for site in sites[:MOST_SITES]:
         for others in near:
-            if any(site.file == other.file and abs(site.line - other.line) <= 2 * _AROUND + 1 for other in others):
+            if any(site.file == other.file and abs(site.line - other.line) <= 2 * AROUND + 1 for other in others):
                 others.append(site)
                 break
         else:
@@ -54,6 +54,6 @@ def build(sites: Sequence[Site], files: Files) -> list[Excerpt]:
 
 def _excerpt(sites: list[Site], text: list[str]) -> Excerpt:
     marked = {site.line for site in sites}
-    shown = range(max(1, min(marked) - _AROUND), min(len(text), max(marked) + _AROUND) + 1)
+    shown = range(max(1, min(marked) - AROUND), min(len(text), max(marked) + AROUND) + 1)
     code = textwrap.dedent("\n".join(text[number - 1].expandtabs(4).rstrip() for number in shown)).split("\n")
     return Excerpt(sites[0].file, sites, [(n, line, n in marked) for n, line in zip(shown, code, strict=False)])

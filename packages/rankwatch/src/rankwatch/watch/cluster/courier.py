@@ -10,10 +10,12 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 
+from msgspec import structs
+
 from rankwatch.exchange import Exchange
 from rankwatch.verdict import Verdict
 from rankwatch.watch.archive import Archive
-from rankwatch.watch.cluster import messages
+from rankwatch.watch.cluster import detail, messages
 from rankwatch.watch.cluster.collector import Collector, Node
 from rankwatch.watch.cluster.judge import Judge
 from rankwatch.watch.cluster.membership import Membership
@@ -115,6 +117,7 @@ class Courier:
             is_leaving = self._is_leaving
             try:
                 if self._round(is_leaving):
+                    self._take_back_details()
                     return
                 self._worked_at = time.monotonic()
             except OSError as error:
@@ -152,6 +155,14 @@ class Courier:
         board = member.board
         assert board
         return is_leaving and (board.is_closed or (self._has_lingered() and not board.is_vacant))
+
+    def _take_back_details(self) -> None:
+        """Once every watcher has ended, nobody needs the source code and messages that were sent for the verdict."""
+        member = self._member
+        for number, parcel in self.outbox.parcels.items() if member.board and member.board.is_closed else ():
+            if parcel.has_details:
+                bare = structs.replace(parcel, body=detail.without_details(parcel.body, lambda _: False))
+                self._exchange.put(f"{member.run}/parcels/{self._name}-{number}", messages.encode(bare))
 
     def _is_in_a_hurry(self) -> bool:
         """Asked between readings of an earlier run's board, so the exchange has not stalled."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -63,6 +63,7 @@ class _Rank(Struct, array_like=True):
     bookmark: tuple[str, int, _Runs, tuple[int, ...], float] | None = None
     messaging: Messaging | None = None
     device_error: int = 0
+    lenient: frozenset[str] = frozenset()
 
 
 class _Body(Struct, array_like=True):
@@ -110,6 +111,7 @@ class Packer:
             (state.host, state.pid, state.complete, state.overflowed, state.steady_for, state.free_threads),
             state.polled_at, state.stopped, state.told_to_end_at, state.ending, state.stacks, [*timings],
             self._bookmark(state.bookmark) if state.bookmark else None, state.messaging, state.device_error,
+            state.lenient,
         )  # fmt: skip
 
     def _bookmark(self, mark: Bookmark) -> tuple[str, int, _Runs, tuple[int, ...], float]:
@@ -186,6 +188,16 @@ class Unpacker:
         return self._members[runs]
 
 
+def without_details(data: bytes, is_needed: Callable[[Raised], bool]) -> bytes:
+    """A body with no source code, in which an exception keeps its message only if that is needed. Raises Damaged."""
+    body = messages.decode(data, _Body)
+    body.sources = {}
+    for task in (task for rank in body.ranks for task in rank.tasks):
+        if task.handling and not is_needed(task.handling):
+            task.handling = replace(task.handling, message="")
+    return messages.encode(body)
+
+
 def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmark | None, offset: float) -> RankState:
     tasks = [
         CommTask(
@@ -209,7 +221,7 @@ def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmar
         tuple(groups[number] for number in r.groups), {key: at + offset for key, at in r.closed.items()}, *r.process,
         r.polled_at + offset, r.stopped, None if r.told_to_end_at is None else r.told_to_end_at + offset,
         r.ending and replace(r.ending, at=r.ending.at + offset), r.stacks, timings, mark, r.messaging,
-        r.device_error,
+        r.device_error, r.lenient,
     )  # fmt: skip
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from rankwatch.diagnose import stragglers, waits, wording
+from rankwatch.diagnose import outline, source, stragglers, waits, wording
 from rankwatch.snapshot import RankState, Snapshot
+from rankwatch.stack import Frame, Stack
 from rankwatch.task import ANY, State
 from rankwatch.text import shorten, spell_labels
 from rankwatch.watch.cluster.detail import Detail
@@ -66,11 +67,38 @@ def depth(size: int) -> int:
     return max(8, min(256, 32768 // size))
 
 
-def detail(snapshot: Snapshot, deep: Collection[int], *, timed: bool) -> Detail:
+def detail(snapshot: Snapshot, deep: Collection[int], *, timed: bool, is_stall: bool = False) -> Detail:
+    """A stall may be a healthy job's, and is explained by where the ranks are now, so less is told of it."""
     states = [_excerpt(state, snapshot.size, state.rank in deep, timed) for state in snapshot.ranks.values()]
     files = dict.fromkeys(file for state in states if state.rank in deep for file in _files(state))
-    sources = {file: text for file in list(files)[:_MOST_SOURCES] if (text := snapshot.sources.get(file)) is not None}
-    return Detail(states, snapshot.uncounted, sources)
+    frames = {frame for state in states if files for stack in _stacks(state, is_stall) for frame in stack}
+    texts = {file: text for file in list(files)[:_MOST_SOURCES] if (text := snapshot.sources.get(file)) is not None}
+    sources = {file: outline.of(text, _lines_to_show(texts, file, frames)) for file, text in texts.items()}
+    told = [state if state.rank in deep and not is_stall else _without_messages(state) for state in states]
+    return Detail(told, snapshot.uncounted, sources)
+
+
+def _without_messages(state: RankState) -> RankState:
+    if not any(task.handling for task in state.tasks):
+        return state
+    tasks = (replace(t, handling=replace(t.handling, message="")) if t.handling else t for t in state.tasks)
+    return replace(state, tasks=tuple(tasks))
+
+
+def _stacks(state: RankState, is_stall: bool) -> set[Stack]:
+    tasks = (*state.history.unfinished, *state.tasks[-1:]) if is_stall else state.tasks
+    stacks = [state.ending.stack if state.ending else (), *(thread.stack for thread in state.stacks)]
+    stacks += (stack for t in tasks for stack in (t.stack, t.waits_at, t.handling.stack if t.handling else ()))
+    stacks += () if is_stall else (group.stack for group in state.groups)
+    return {*{id(stack): stack for stack in stacks}.values()}
+
+
+def _lines_to_show(texts: Mapping[str, str], file: str, frames: Collection[Frame]) -> set[int]:
+    """Those that a report on these frames may quote."""
+    own = [frame for frame in frames if frame.file == file]
+    deciders = [guard.frame for frame in own for guard in source.guards(texts, frame)]
+    deciders += (*source.bare_exits(texts, file), *(jump for frame in own for jump in source.escapes(texts, frame)))
+    return {frame.line + step for frame in (*own, *deciders) for step in range(-source.AROUND, source.AROUND + 1)}
 
 
 def _excerpt(state: RankState, size: int, is_deep: bool, timed: bool) -> RankState:

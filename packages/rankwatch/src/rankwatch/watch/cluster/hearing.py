@@ -185,6 +185,7 @@ class Hearing:
         elif not is_stall:
             has_source = all(site.file in self._sources for site in verdict.sites[:1])
             is_short = verdict.cause != "died" and any(one.parcel and one.parcel.is_cut for one in members)
+            is_short |= any(task.handling for rank in culprits for task in finding.snapshot.ranks[rank].tasks)
             if (has_source and not is_short) or (
                 asked and not asked.wants_stacks and len(asked.ranks) > 4 * _MOST_ASKED
             ):

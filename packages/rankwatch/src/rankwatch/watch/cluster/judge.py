@@ -24,7 +24,7 @@ _MOST_NOTES = 8
 
 
 class Judge:
-    """`earlier` is the last ruling of the judge before it."""
+    """`earlier` is the last ruling of the judge before it. `is_own` says whether a verdict is on its watcher's job."""
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class Judge:
         plugins: Plugins,
         stall_after: float,
         announce: Callable[[Verdict], None],
+        is_own: Callable[[str, Verdict], bool] = lambda _rendezvous, _verdict: True,
     ) -> None:
         self.ruling = earlier
         self.verdict: Verdict | None = None
@@ -42,6 +43,7 @@ class Judge:
         self._plugins = plugins
         self._stall_after = stall_after
         self._announce = announce
+        self._is_own = is_own
         self._worlds = SharedWorlds()
         self._hearings: dict[SharedWorld, Hearing] = {}
         self._on_top: Hearing | None = None
@@ -128,7 +130,7 @@ class Judge:
             attempt.announced = finding.verdict
             if on_top:
                 self._on_top, self.verdict = hearing, finding.verdict
-            if news and aloud:
+            if news and aloud and self._is_own(hearing.world.rendezvous, finding.verdict):
                 self._archive.catch_up()
                 self._announce(finding.verdict)
 
@@ -158,13 +160,15 @@ class Judge:
             _brief(self.verdict) if self.verdict and self._on_top is current else None,
             _brief(attempt.suspicion.verdict) if attempt.suspicion else None,
             min(now, current.world.over_at, current.ended_at or math.inf),
-            attempt.is_hung and not self._is_superseded,
+            attempt.has_waiting_ranks and not self._is_superseded,
             current.ended_at is not None and not self._is_superseded,
             any(one.wants_parcels for one in hearings if not one.is_closed),
             max(one.round for one in hearings),
             current.inquiry,
             tuple((*one.world.first, names[one]) for one in [*self._hearings.values()][-8:] if one in names),
             self._is_superseded,
+            current.world.rendezvous,
+            not self._is_own(current.world.rendezvous, attempt.verdict),
         )
 
 

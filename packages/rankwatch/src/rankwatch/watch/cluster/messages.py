@@ -96,6 +96,8 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
     """The one that it answers."""
     is_cut: bool = False
     """The journals hold more."""
+    has_details: bool = False
+    """It may hold source code, and the messages of exceptions that were caught."""
 
 
 class Inquiry(Struct, frozen=True):
@@ -117,6 +119,7 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
     live_at: float = 0.0
     """When the attempt was last under way. It is no concern of a watcher that started later."""
     is_hung: bool = False
+    """Ranks wait because of the verdict, proven or not."""
     should_end: bool = False
     wants_parcels: bool = False
     round: float = 0.0
@@ -126,6 +129,10 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
     """For the next judge: the attempts' folders, after their first parts."""
     is_superseded: bool = False
     """By a world that one watcher sees whole, and judges."""
+    rendezvous: str = ""
+    """The attempt's. Another job may use the same folder."""
+    is_unspoken: bool = False
+    """The judge is another job's watcher, and has printed nothing."""
 
 
 class Board(Struct, frozen=True, omit_defaults=True):

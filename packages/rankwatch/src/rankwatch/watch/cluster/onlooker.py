@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rankwatch.exchange import Exchange
 from rankwatch.overview import Line, Overview
-from rankwatch.watch import folder
+from rankwatch.watch import folder, ownership
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import Collector, Node
 from rankwatch.watch.cluster.messages import Part
@@ -56,7 +56,7 @@ class Onlooker:
 
     def _verdict(self) -> str:
         with contextlib.suppress(UnreadableError):
-            headline = folder.load(self._path / folder.VERDICT, _Headline, 1)
+            headline = folder.load(ownership.to_read(self._path / folder.VERDICT), _Headline, 1)
             return "" if headline.cause == "none" else f"Verdict: {headline.summary}"
         return ""
 

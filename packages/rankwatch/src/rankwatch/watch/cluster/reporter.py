@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -69,11 +70,14 @@ class Reporter:
             if case.closed:
                 case.latest = self._entries[key].snapshot = None
         entries = self._entries.values()
+        states = [state for entry in entries if entry.snapshot for state in entry.snapshot.ranks.values()]
+        # A signal that the ranks have survived no longer counts.
+        told_at = min((s.told_to_end_at for s in states if s.told_to_end_at), default=math.inf if states else 0.0)
         return Outbox(
             tuple(entry.part for entry in entries if entry.part),
             {entry.number: entry.parcel for entry in entries if entry.parcel},
             notes,
-            min(watchdog.interruptions, default=None),
+            min((at for at in watchdog.interruptions if at >= told_at), default=None),
         )
 
     def _update(self, entry: _Entry, case: Case, seen: Snapshot, ruling: Ruling | None, *, last: bool) -> None:
@@ -132,7 +136,9 @@ class Reporter:
             culprits = case.attempt.verdict.culprits
             deep |= {*culprits[:_MOST_DEEP], *[rank for rank in seen.ranks if rank not in culprits][:_MOST_DEEP]}
         ranks = {rank: replace(s, stacks=entry.stacks.get(rank) or s.stacks) for rank, s in seen.ranks.items()}
-        detail = excerpts.detail(replace(seen, ranks=ranks), deep, timed=not is_troubled or not ruling.wants_parcels)
+        timed, is_stall = not is_troubled or not ruling.wants_parcels, not case.attempt.verdict.proven
+        is_stall &= inquiry is None or inquiry.wants_stacks
+        detail = excerpts.detail(replace(seen, ranks=ranks), deep, timed=timed, is_stall=is_stall)
         entry.parcel = Parcel(
             entry.parcel.serial + 1 if entry.parcel else 1,
             entry.state,
@@ -140,6 +146,7 @@ class Reporter:
             self._packer.pack(detail),
             inquiry.at if inquiry else 0.0,
             any(len(state.tasks) < len(seen.ranks[state.rank].tasks) for state in detail.states),
+            not deep.isdisjoint(seen.ranks),
         )
         entry.next_parcel = time.monotonic() + (time.thread_time() - before) / _DUTY
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rankwatch.exchange import Exchange
 from rankwatch.hookspecs import hookimpl
+from rankwatch.watch.permissions import make_folders
 
 RANKWATCH_API = 1
 
@@ -26,7 +27,7 @@ class SharedFolder(Exchange):
         try:
             draft.write_bytes(data)
         except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folders(path.parent, self._path.parent)
             draft.write_bytes(data)
         draft.replace(path)
 
@@ -49,7 +50,7 @@ class SharedFolder(Exchange):
 
     def claim(self, name: str) -> bool:
         """The server decides who has made a directory."""
-        (self._path / name).parent.mkdir(parents=True, exist_ok=True)
+        make_folders((self._path / name).parent, self._path.parent)
         try:
             (self._path / name).mkdir()
         except FileExistsError:

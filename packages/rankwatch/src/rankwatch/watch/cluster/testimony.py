@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from rankwatch.diagnose.collector import collector_paused
 from rankwatch.diagnose.judge import judge
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import RankState, SilentNode, Snapshot
+from rankwatch.stack import Raised
 from rankwatch.text import ranks
 from rankwatch.watch.cluster import messages
-from rankwatch.watch.cluster.detail import Detail, Unpacker
+from rankwatch.watch.cluster.detail import Detail, Unpacker, without_details
 from rankwatch.watch.cluster.messages import Brief, Damaged, Parcel
 from rankwatch.watch.evidence import Evidence, Finding
 
@@ -46,13 +48,23 @@ class Testimony(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class _Packed:
+class Packed:
     """The parts of its file, made only if it is stored."""
 
     testimony: Testimony
 
     def __iter__(self) -> Iterator[bytes]:
         yield messages.encode(self.testimony)
+
+    def without_details(self, is_needed: Callable[[Raised], bool]) -> Packed:
+        def cut(one: Statement) -> Statement:
+            with contextlib.suppress(Damaged):
+                if one.parcel and one.parcel.has_details:
+                    body = without_details(one.parcel.body, is_needed)
+                    return structs.replace(one, parcel=structs.replace(one.parcel, body=body))
+            return one
+
+        return Packed(Testimony(self.testimony.now, [*map(cut, self.testimony.statements)]))
 
 
 class Reading:
@@ -96,7 +108,7 @@ class Reading:
                 f"the watcher of {ranks(rank for node in silent for rank in node.ranks)} on {where} fell silent"
             )
         evidence = replace(evidence, sources=dict(sources), nodes=FILE)
-        return Finding(replace(verdict, notes=(*verdict.notes, *notes)), evidence, {FILE: _Packed(testimony)}, snapshot)
+        return Finding(replace(verdict, notes=(*verdict.notes, *notes)), evidence, {FILE: Packed(testimony)}, snapshot)
 
     def _unpack(self, parcel: Parcel, offset: float) -> Detail | str:
         try:

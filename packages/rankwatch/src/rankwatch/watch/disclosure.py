@@ -1,0 +1,55 @@
+"""Cutting a finding down to what its reports show, before it is stored. It must still give the same verdict."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from rankwatch.diagnose import outline
+from rankwatch.hookspecs import Report
+from rankwatch.journal import notes, spool
+from rankwatch.stack import Raised
+from rankwatch.text import printable
+from rankwatch.verdict import Verdict
+from rankwatch.watch.cluster import testimony
+from rankwatch.watch.evidence import Finding
+
+_BEGINNING = 40
+"""A verdict shows at least this much of an exception."""
+
+
+def for_storage(finding: Finding, reports: Sequence[Report]) -> Finding:
+    shown = _shown_lines(finding.verdict, reports)
+    sources = {file: _outline(text, shown) for file, text in finding.evidence.sources.items()}
+    is_shown = _Mentions(finding.verdict)
+    journals: dict[str, Iterable[bytes]] = {}
+    for name, parts in finding.journals.items():
+        if name.endswith(spool.NOTES):
+            journals[name] = [notes.without_messages(b"".join(parts), is_shown)]
+        else:
+            journals[name] = parts.without_details(is_shown) if isinstance(parts, testimony.Packed) else parts
+    return replace(finding, evidence=replace(finding.evidence, sources=sources), journals=journals)
+
+
+def _shown_lines(verdict: Verdict, reports: Sequence[Report]) -> set[str]:
+    """The verdict's excerpts, and each text between two tags of a page; both without a line number in front."""
+    texts = [html.unescape(text) for report in reports for text in re.split(r"<[^<>]*>|\n", report.text)]
+    texts += (line for detail in verdict.details for line in detail.lines)
+    return {re.sub(r"^[> ]*\d+ \|", "", text).strip() for text in texts}
+
+
+def _outline(text: str, shown: set[str]) -> str:
+    lines = enumerate((line.expandtabs(4).strip() for line in text.split("\n")), 1)
+    return outline.of(text, {number for number, line in lines if line in shown or printable(line) in shown})
+
+
+class _Mentions:
+    """Says whether a verdict shows an exception."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self._text = "\n".join([verdict.summary, *(detail.title for detail in verdict.details)])
+
+    def __call__(self, raised: Raised) -> bool:
+        return str(raised)[:_BEGINNING] in self._text

@@ -1,0 +1,47 @@
+"""Telling rankwatch's files in a run folder from the user's, which it never replaces."""
+
+from __future__ import annotations
+
+import glob
+import re
+from pathlib import Path
+
+PREFIX = "rankwatch-"
+_BEGINNINGS = {
+    "run.json": re.compile(rb'\{\s*"attempt": "\d*",\s*"spool": '),
+    "verdict.json": re.compile(rb'\{\s*"format": \d+,\s*"cause": '),
+    "report.txt": re.compile(rb"rankwatch: "),
+    "report.html": re.compile(rb"\s*<!doctype html>.*<title>rankwatch: ", re.DOTALL),
+}
+
+
+def is_ours(path: Path, kind: str) -> bool:
+    """Whether the file begins as rankwatch's file of that name does. It must be one of the four that are built in."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return _BEGINNINGS[kind].match(file.read(1024)) is not None
+
+
+def to_write(path: Path, kind: str = "") -> Path:
+    """The path, or one beside it if the user's file is there. `kind` is its name without an attempt's number."""
+    kind = kind or path.name
+    if not (path.exists() or path.is_symlink()) or (is_ours(path, kind) if kind in _BEGINNINGS else _is_a_copy(path)):
+        return path
+    return path.with_name(PREFIX + path.name)
+
+
+def to_read(path: Path) -> Path:
+    beside = path.with_name(PREFIX + path.name)
+    return beside if beside.is_file() and not is_ours(path, path.name) else path
+
+
+def _is_a_copy(path: Path) -> bool:
+    """A plugin's report is known by the copy that is kept with its attempt's evidence."""
+    name = re.sub(r"-\d+$", "", path.stem) + path.suffix
+    copies = path.parent.glob(f"attempts/*/{glob.escape(name)}")
+    return path.is_file() and any(copy.read_bytes() == path.read_bytes() for copy in copies)
+
+
+def needs_a_copy(name: str) -> bool:
+    return name not in _BEGINNINGS
