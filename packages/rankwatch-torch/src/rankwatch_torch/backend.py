@@ -15,6 +15,7 @@ import torch
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
 from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place, Request
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch_torch import bare, private, rendezvous, streams
 from rankwatch_torch.connection import TorchConnection
 
@@ -208,5 +209,7 @@ def _store_errors() -> Iterator[None]:
     except CommError:
         raise
     except RuntimeError as error:
+        if raised_by_signal_handler(error):
+            raise
         hint = "" if os.environ.get(_AGENT_STORE) == "True" else " Rank 0 hosts the store, and must be running."
         raise CommError(f"cannot connect: {error}{hint}") from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import threading
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from rankwatch import CommError, GroupClosed, InvalidArgument
 from rankwatch.backend import COMPLEX, Connection, Request, Work
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record.device import Captured
 from rankwatch_torch import private, streams
 from rankwatch_torch.pending import NEVER, Blind, OnDevice, OnHost, Synchronized, duration, nccl_errors
@@ -66,13 +66,13 @@ class TorchConnection(Connection):
             if self._on_nccl[request.device]:
                 return self._run_on_device(group, request)
             if request.peer >= 0:
-                return Blind(_message(group, request), group, self._helpers)
+                return Blind(_message(group, request), group, self._helpers, is_message=True)
             if request.op != "reduce_scatter":
                 return OnHost(self._issue(group, request, False, NEVER), group)
             timeout = duration(request.timeout) if request.sync else NEVER
-            return Blind(self._issue(group, request, False, timeout), group, self._helpers)
+            return Blind(self._issue(group, request, False, timeout), group, self._helpers, is_message=False)
         except RuntimeError as error:
-            if rankwatch_is_comm_error(error):
+            if rankwatch_is_comm_error(error) and not raised_by_signal_handler(error):
                 raise CommError(f"{request.op} failed: {error}") from error
             raise
 
@@ -109,16 +109,20 @@ class TorchConnection(Connection):
         """A receive that times out makes gloo close every connection of its interface, and fail the calls on them."""
         for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
             for peer in set(range(self._size)) - {self._rank}:  # a lost peer's receive fails too soon
-                with contextlib.suppress(RuntimeError):
+                try:
                     gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG + interface).wait(duration(0))
+                except RuntimeError as error:
+                    if raised_by_signal_handler(error):
+                        raise
 
     def _device_of(self, request: Request) -> torch.device:
         tensor = request.output if request.input is None else request.input
         if tensor is None:
-            self._device = self.native.bound_device_id or self._device or streams.default_device()
+            device: torch.device = self.native.bound_device_id or self._device or streams.default_device()
         else:
-            self._device = tensor.device
-        return self._device
+            device = tensor.device
+        self._device = device
+        return device
 
     def _one_device(self, requests: Sequence[Request]) -> torch.device:
         device = self._device_of(requests[0])
@@ -127,8 +131,8 @@ class TorchConnection(Connection):
                 if tensor is not None and tensor.device != device:
                     raise InvalidArgument(f"{request.op}: its tensors are on {device} and {tensor.device}")
         if self._chooses_gpu:
-            self._chooses_gpu = False
             private.bind_group(self.native, device)
+            self._chooses_gpu = False
         return device
 
     def _run_on_device(self, group: Any, request: Request) -> Work:

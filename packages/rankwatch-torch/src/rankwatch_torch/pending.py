@@ -15,6 +15,8 @@ import torch
 
 from rankwatch import CommError, CommTimeout
 from rankwatch.backend import Work
+from rankwatch.comm.locks import Latch
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record import start_chore
 from rankwatch.record.device import Ordered, relaxed_capture
 from rankwatch.record.lifetime import ProcessBound
@@ -40,6 +42,8 @@ def nccl_errors() -> Iterator[None]:
     try:
         yield
     except torch.distributed.DistError as error:
+        if raised_by_signal_handler(error):
+            raise
         raise CommError(f"the call failed: {error}") from error
 
 
@@ -61,6 +65,8 @@ class OnHost(Work):
             try:
                 self._work.wait(_WHOLE_SLICE if left >= _SLICE else duration(left))
             except RuntimeError as error:
+                if raised_by_signal_handler(error):
+                    raise
                 if not str(error).startswith("Operation timed out!"):
                     raise CommError(f"the call failed: {error}") from error
                 if (left := timeout - (time.monotonic() - start)) <= 0:
@@ -77,47 +83,70 @@ class Blind(Work):
     So a thread does the waiting for whoever polls it, or sets a timeout of their own.
     """
 
-    __slots__ = ("_error", "_group", "_helper", "_helpers", "_work")
+    __slots__ = ("_ended", "_error", "_group", "_has_helper", "_helpers", "_is_message", "_was_waited_for", "_work")
 
-    def __init__(self, work: Any, group: Any, helpers: weakref.WeakSet[threading.Thread]) -> None:
+    def __init__(self, work: Any, group: Any, helpers: weakref.WeakSet[threading.Thread], *, is_message: bool) -> None:
         self._work = work
         self._group = group
         self._helpers = helpers
-        self._helper: threading.Thread | None = None
+        self._is_message = is_message
+        self._was_waited_for = False
+        self._has_helper = False
+        self._ended: Latch | None = None
         self._error: RuntimeError | None = None
 
     def poll(self) -> bool:
         return self.wait(0.0)
 
     def wait(self, timeout: float) -> bool:
-        if self._helper is None:
-            self._helper = start_chore(self._wait_for_ever, "waiting for gloo")
-            self._helpers.add(self._helper)
+        if self._ended is None:
+            if self._ended_in_a_wait():
+                return True
+            self._ended = Latch()
+        if not self._has_helper:
+            self._helpers.add(start_chore(functools.partial(self._wait_for_ever, self._ended), "waiting for gloo"))
+            self._has_helper = True
             timeout = max(timeout, 0.001)  # time to find that it had ended already
-        self._helper.join(timeout)
-        if self._helper.is_alive():
+        if not self._ended.wait(timeout):
             return False
         if self._error:
             raise CommError(f"the call failed: {self._error}") from self._error
         return True
 
     def complete(self, timeout: float) -> bool:
-        if self._helper:
+        if self._ended:
             return self.wait(timeout)
+        if self._was_waited_for and self._ended_in_a_wait():
+            return True
+        self._was_waited_for = True
         try:
             self._work.wait(duration(timeout))
         except RuntimeError as error:
+            if raised_by_signal_handler(error):
+                raise
             raise (CommTimeout if "Timed out waiting" in str(error) else CommError)(
                 f"the call failed: {error}"
             ) from error
         return True
 
-    def _wait_for_ever(self) -> None:
+    def _ended_in_a_wait(self) -> bool:
+        """A signal handler that raises hides how gloo's wait ended, and a second wait for a message would never end."""
+        if not (self._was_waited_for and self._is_message and self._work.is_completed()):
+            return False
+        if not self._work.is_success():
+            raise CommError("the call failed during a wait that was interrupted")
+        return True
+
+    def _wait_for_ever(self, ended: Latch) -> None:
+        if not ended.claim():
+            return  # an interrupted wait had started a thread already
         try:
             with torch.inference_mode():  # a reduce_scatter writes its output here, and that may be such a tensor
                 self._work.wait(NEVER)
         except RuntimeError as error:
             self._error = error.with_traceback(None)
+        finally:
+            ended.set()
 
 
 class OnDevice(ProcessBound, Work):

@@ -116,7 +116,11 @@ class Request:
 
 
 class Work(ABC):
-    """A call on its way. It keeps its tensors alive until it ends. One thread at a time uses it, but any thread."""
+    """A call on its way. It keeps its tensors alive until it ends.
+
+    One thread at a time polls it or waits for it, but any thread, and `order` may come from another meanwhile. A signal
+    handler may raise in a wait: let that through as it is. The core may then wait again, even if the call had ended.
+    """
 
     __slots__ = ()
 
@@ -152,7 +156,11 @@ class Work(ABC):
 
 
 class Connection(ABC):
-    """A connected group."""
+    """A connected group.
+
+    Any thread may start a call. The core starts one collective at a time, one message at a time with each peer, and
+    nothing beside a batch. Any number of calls may be unfinished, and they are waited for in any order.
+    """
 
     native: Any = None
     """The framework's own group."""

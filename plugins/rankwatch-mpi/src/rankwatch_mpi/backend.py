@@ -115,6 +115,8 @@ def _mpi() -> Any:
     try:
         return importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
+        if not isinstance(error, ImportError) and not str(error).startswith("cannot load MPI library"):
+            raise  # as from a signal handler, while MPI_Init waits for the other ranks
         raise LaunchError(f"mpi4py finds no MPI library. Load the cluster's, or: pip install mpich\n{error}") from error
 
 

@@ -63,7 +63,9 @@ class MpiConnection(Connection):
         _abandoned.extend(self._unfinished.copy())
 
     def close(self) -> None:
-        if not self._mpi.Is_finalized() and not self._unfinished:
+        if self._unfinished:  # another thread may have started one since the abort
+            self.abort()
+        elif not self._mpi.Is_finalized():
             self.native.Free()
 
     def _check(self, request: Request) -> None:

@@ -15,6 +15,7 @@ import paddle
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
 from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place, Request
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch_paddle import launch, private, streams
 from rankwatch_paddle.comm import bare, pool, stores
 from rankwatch_paddle.comm.connection import COLLECTIVES, PaddleConnection
@@ -156,7 +157,9 @@ class PaddleBackend(Backend):
     def allocate(self, count: int, dtype: str, device: str) -> Any:
         try:
             return paddle.zeros([count], _dtype(dtype), device=_place(device))
-        except TypeError:  # Paddle 3.0 takes no device
+        except TypeError as error:  # Paddle 3.0 takes no device
+            if raised_by_signal_handler(error):
+                raise
             return paddle.to_tensor(paddle.zeros([count], _dtype(dtype)), place=_place(device))
 
     def from_numpy(self, values: Any, dtype: str, device: str) -> Any:

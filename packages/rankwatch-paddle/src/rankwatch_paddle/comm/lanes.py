@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from rankwatch import CommError
 from rankwatch.backend import Request, Work
+from rankwatch.comm.locks import Latch
 from rankwatch.ops import signature
 from rankwatch.record import start_chore
 from rankwatch.text import ranks
@@ -28,7 +29,7 @@ class Queued(Work):
     __slots__ = ("_ended", "_error")
 
     def __init__(self) -> None:
-        self._ended = threading.Event()
+        self._ended = Latch()
         self._error: Exception | None = None
 
     def end(self, error: Exception | None) -> None:
@@ -53,10 +54,12 @@ class Lane:
         self._pooled: pool.Pooled | None = None
         self._calls: queue.SimpleQueue[tuple[Request, Queued] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._stopped = Latch()
         self._error: Exception | None = None
 
     def run(self, request: Request) -> Work:
-        self._thread = self._thread or start_chore(self._serve, "calling gloo")
+        if self._thread is None:
+            self._thread = start_chore(self._serve, "calling gloo")
         work = Queued()
         self._calls.put((replace(request), work))  # the core takes the tensors out of its own
         return work
@@ -69,14 +72,16 @@ class Lane:
         self._line.hang_up()
         self._calls.put(None)
         if self._thread:
-            self._thread.join(_LONGEST_CALL)
-            if self._thread.is_alive():
+            if not self._stopped.wait(_LONGEST_CALL):
                 return
+            self._thread.join()
         self._line.close()
         if self._pooled:
             pool.give_back(self._pooled)
 
     def _serve(self) -> None:
+        if not self._stopped.claim():
+            return  # an interrupted call had started a thread already
         while call := self._calls.get():
             request, work = call
             try:
@@ -87,6 +92,7 @@ class Lane:
                 self._line.hang_up()
             del call, request
             work.end(self._error)
+        self._stopped.set()
 
     def _call(self, request: Request) -> None:
         line = self._line

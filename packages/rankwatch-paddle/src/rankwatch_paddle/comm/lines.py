@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankwatch import CommError
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record import start_chore
 
 Address = tuple[str, int]
@@ -105,8 +106,11 @@ class Line:
         with self._board.changed:
             self._hung_up = True
             for one in self._sockets.values():
-                with contextlib.suppress(OSError):
+                try:
                     one.shutdown(socket.SHUT_RDWR)
+                except OSError as error:
+                    if raised_by_signal_handler(error):
+                        raise
             self._board.changed.notify_all()
 
     def close(self) -> None:
@@ -132,6 +136,8 @@ class Line:
         try:
             yield
         except (OSError, KeyError) as error:
+            if raised_by_signal_handler(error):
+                raise
             raise CommError(f"rank {peer} has ended, left the group or cannot be reached") from error
 
 

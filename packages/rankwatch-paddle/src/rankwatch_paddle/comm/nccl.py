@@ -8,12 +8,17 @@ from typing import Any
 
 from rankwatch import CommError
 from rankwatch.backend import Request, Work
+from rankwatch.comm.locks import StartLocks
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record.device import Captured, Ordered
 from rankwatch_paddle import private, streams
 from rankwatch_paddle.plugin import rankwatch_is_comm_error
 
 Message = tuple[str, Any, int]
 """`send` or `recv`, a tensor and a peer."""
+
+_starting = StartLocks()
+"""Paddle counts open batches for the whole process, and takes any thread's message on any group for part of one."""
 
 
 class Queued(Ordered):
@@ -38,7 +43,7 @@ class Nccl:
             else:
                 task = self._issue(first)
         except (OSError, ValueError) as error:
-            if rankwatch_is_comm_error(error):
+            if rankwatch_is_comm_error(error) and not raised_by_signal_handler(error):
                 raise CommError(f"{first.op} failed: {error}") from error
             raise
         task = None if first.sync else task
@@ -50,15 +55,14 @@ class Nccl:
 
     def _issue(self, request: Request) -> Any:
         op, input, output, root, sync = request.op, request.input, request.output, request.root, request.sync
-        if request.peer < 0 and not self._is_connected:  # all members, also one that has nothing to send
-            self._process_group.eager_connect()
-            self._is_connected = True
+        if request.peer < 0:  # all members, also one that has nothing to send
+            self._connect()
         if op in ("gather", "scatter", "all_to_all"):
             return self._batch(self._as_messages(request), sync)
         if not request.count:
             return None
         if request.peer >= 0:
-            return self._call(sync, *_message(request))
+            return _starting.message((id(self._process_group), request.peer), self._call, sync, *_message(request))
         if op == "broadcast":
             return self._call(sync, "broadcast", input, root)
         if op == "all_gather":
@@ -67,6 +71,11 @@ class Nccl:
         if op == "reduce_scatter":
             return self._call(sync, "reduce_scatter_tensor", output, input, how)
         return self._call(sync, op, input, *[root] * (op == "reduce"), how)
+
+    def _connect(self) -> None:
+        if not self._is_connected:
+            self._process_group.eager_connect()
+            self._is_connected = True
 
     def _as_messages(self, request: Request) -> list[Message]:
         """As NCCL itself runs them. Paddle's own methods copy, or need a whole buffer on every rank."""
@@ -82,6 +91,10 @@ class Nccl:
     def _batch(self, messages: Sequence[Message], sync: bool) -> Any:
         if not messages:
             return None
+        self._connect()  # which waits for the peers, and so must not hold up other groups
+        return _starting.batch(self._start_batch, messages, sync)
+
+    def _start_batch(self, messages: Sequence[Message], sync: bool) -> Any:
         tasks = []
         self._method(private.START_BATCH)
         try:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwatch import CommError
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch_paddle import private
 
 _SIZE = "PADDLE_TRAINERS_NUM"
@@ -43,6 +44,8 @@ def join(address: str, port: int, timeout: float) -> Any:
         try:
             socket.create_connection((address, port), timeout).close()
         except OSError as error:
+            if raised_by_signal_handler(error):
+                raise
             if time.monotonic() > deadline:
                 raise CommError(f"no store answers at {address}:{port} ({error})") from error
             time.sleep(_RETRY)
@@ -55,6 +58,8 @@ def errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
+        if raised_by_signal_handler(error):
+            raise
         raise CommError(f"cannot connect: {error} Rank 0 hosts the store, and must be running.") from error
 
 

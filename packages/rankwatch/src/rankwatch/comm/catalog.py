@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from rankwatch import installing
 from rankwatch.backend import REDUCE_OPS, Backend, Offer, Support
 from rankwatch.errors import BackendNotFound, InvalidArgument, Unsupported
-from rankwatch.plugins import Plugins
+from rankwatch.plugins import Plugins, raised_by_signal_handler
 
 
 def offers(plugins: Plugins) -> list[Offer]:
@@ -37,6 +37,8 @@ def load(offer: Offer) -> Backend:
     try:
         return offer.load()
     except ImportError as error:
+        if raised_by_signal_handler(error):
+            raise
         command = shlex.join([sys.executable, "-m", "pip", "install", *shlex.split(offer.requirement)])
         hint = f". Install it with: {command}" if offer.requirement else ""
         raise BackendNotFound(f"the backend {offer.name} cannot import what it needs ({error}){hint}") from error

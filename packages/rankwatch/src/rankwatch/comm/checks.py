@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from rankwatch.errors import InvalidArgument
+from rankwatch.plugins import raised_by_signal_handler
 
 LONGEST_TIMEOUT = 365 * 24 * 3600.0
 MOST_TAGS = 32768
@@ -34,8 +35,9 @@ def integer(what: str, value: Any) -> int:
     try:
         if not isinstance(value, bool):
             return operator.index(value)
-    except TypeError:
-        pass
+    except TypeError as error:
+        if raised_by_signal_handler(error):
+            raise
     raise InvalidArgument(f"{what} is {value!r}, and must be an integer")
 
 

@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rankwatch.backend import Connection, Declaration, Request, Work
+from rankwatch.comm.locks import StartLocks
 from rankwatch.comm.meeting import Meeting
 from rankwatch.comm.task import Part, Task
 from rankwatch.comm.watchdog import Watchdog
 from rankwatch.errors import CommAborted, GroupClosed, NotAMember
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record.lifetime import never_free
 from rankwatch.task import GroupInfo
 from rankwatch.text import ranks
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 _MOST_UNPOLLED = 64
 _LONGEST_ABORT = 60.0
+_LONGEST_START = 1.0
+"""A call that takes longer to start is waiting for a peer."""
 
 
 class Link:
@@ -40,6 +44,10 @@ class Link:
         """How, once it was aborted or closed."""
         self.closed = False
         self.lock = threading.RLock()
+        self.closing = threading.RLock()
+        """Held for the whole of `close`."""
+        self._starting = StartLocks()
+        self._drained = False
         self._ready: Connection | None = None
         """The connection, for as long as a call needs no second thought."""
         self._connecting: Task | None = None
@@ -75,16 +83,15 @@ class Link:
         connection = self._ready or self.connect()
         if first.device in connection.lacks:
             return self.world.spare().run(requests, batch)
-        tracer = self.world.tracer
-        if tracer.follows_tasks:
-            return self._follow(requests, tracer.issue(self, connection, requests, batch))
         if batch:
-            return self._follow(requests, [(work, None) for work in connection.run_batch(requests)])
-        work = connection.run(first)
-        if not first.sync or work.on_device:
-            return self._follow(requests, [(work, None)])
-        # The commonest call gets a Task only if it goes wrong: one would cost as much as all the rest of the API.
-        self._blocking.add(work)
+            work = self._starting.batch(self._start, connection, requests, True)
+        elif first.peer >= 0:
+            work = self._starting.message(first.peer, self._start, connection, requests, False)
+        else:
+            with self._starting.collectives:
+                work = self._start(connection, requests, False)
+        if isinstance(work, Task):
+            return self._follow(work, first.sync)
         try:
             if not self.ended and work.complete(self.timeout) and not self.ended:
                 return None
@@ -95,6 +102,25 @@ class Link:
         finally:
             self._blocking.discard(work)
         raise self._enlist(requests, [(work, None)])._explain(failure)
+
+    def _start(self, connection: Connection, requests: Sequence[Request], batch: bool) -> Task | Work:
+        """Start a call, and note it where `abort` and `close` find it. The caller holds its start lock."""
+        if self.ended:  # by another thread, just now
+            raise self._ended_error()
+        tracer = self.world.tracer
+        parts: list[Part]
+        if tracer.follows_tasks:
+            parts = tracer.issue(self, connection, requests, batch)
+        elif batch:
+            parts = [(work, None) for work in connection.run_batch(requests)]
+        else:
+            work = connection.run(requests[0])
+            if requests[0].sync and not work.on_device:
+                # The commonest call gets a Task only if it goes wrong: one would cost as much as the rest of the API.
+                self._blocking.add(work)
+                return work
+            parts = [(work, None)]
+        return Task(self, requests, parts) if parts[0][0].captured else self._enlist(requests, parts)
 
     def _enlist(self, requests: Sequence[Request], parts: list[Part]) -> Task:
         for request in requests:
@@ -108,17 +134,16 @@ class Link:
                 trace.follow(task)
         return task
 
-    def _follow(self, requests: Sequence[Request], parts: list[Part]) -> Task | None:
-        first, work = requests[0], parts[0][0]
-        if work.captured:
-            return None if first.sync else Task(self, requests, parts)
-        task = self._enlist(requests, parts)
-        if first.sync and not work.on_device:
+    def _follow(self, task: Task, sync: bool) -> Task | None:
+        work = task._first_work
+        if work and work.captured:
+            return None if sync else task
+        if sync and not (work and work.on_device):
             task._block(self.timeout, False)
             return None
         if len(self.pending) > _MOST_UNPOLLED:
             self._prune()
-        if not first.sync:
+        if not sync:
             return task
         task._watch()
         return None
@@ -127,12 +152,16 @@ class Link:
         """Forget calls that have finished with nobody asking, faster than new ones come."""
         try:
             oldest = list(itertools.islice(self.pending, 2))
-        except RuntimeError:
+        except RuntimeError as error:
+            if raised_by_signal_handler(error):
+                raise
             return  # another thread's call has just begun or ended
         for task in oldest:
             if (task.op == "recv" and not task._ordered_at) or task._is_open():
-                self.pending.pop(task, None)
-                self.pending[task] = None
+                with self.lock:
+                    if not self.ended:  # or `abort` and `close` might look while it is missing
+                        self.pending.pop(task, None)
+                        self.pending[task] = None
             if not task._parts:  # another thread may have finished it just now
                 self.pending.pop(task, None)
 
@@ -150,11 +179,14 @@ class Link:
             raise NotAMember(f"rank {self.world.rank} is not a member of {self}")
         with self.lock:
             reported, self._reported = self._reported, None
-        if reported and (reported[0]._is_open() or reported[0]._error):
+        if reported and (reported[0]._is_certainly_open() or reported[0]._error):
             raise reported[1]
         if self.ended:
-            again = "Call rankwatch.init again" if self.is_world or self.world.link.closed else "Declare it again"
-            raise GroupClosed(f"{self} was {self.ended}. {again}, on every member.")
+            raise self._ended_error()
+
+    def _ended_error(self) -> GroupClosed:
+        again = "Call rankwatch.init again" if self.is_world or self.world.link.closed else "Declare it again"
+        return GroupClosed(f"{self} was {self.ended}. {again}, on every member.")
 
     def connect(self) -> Connection:
         self.check()
@@ -189,10 +221,11 @@ class Link:
     # Ending
 
     def abort(self, reason: str = "aborted") -> None:
+        """It also ends the wait of a `close` on another thread."""
         with self.lock:
-            if self.ended:
+            if self._aborting or self._drained:
                 return
-            self.ended, self._ready = reason, None
+            self.ended, self._ready = self.ended or reason, None
             self._aborting = threading.Event()
         try:
             self._abort()
@@ -200,26 +233,34 @@ class Link:
             self._aborting.set()
 
     def close(self, *, failed: bool = False, exiting: bool = False) -> None:
-        """`failed`: an exception is on its way, so no peer is waited for."""
+        """`failed`: an exception is on its way, so no peer is waited for. A second caller waits for the first."""
+        with self.closing:
+            with self.lock:
+                if self.closed:
+                    return
+                self.closed, self.ended, self._ready = True, self.ended or "closed", None
+            is_idle = True
+            try:
+                is_idle = self._starting.wait_until_free(_LONGEST_START)
+                self._drain(failed)
+            finally:
+                self._finish_closing(failed, exiting, is_blocked=not is_idle)
+
+    def _finish_closing(self, failed: bool, exiting: bool, is_blocked: bool) -> None:
         with self.lock:
-            if self.closed:
-                return
-            was_aborted = bool(self.ended)
-            self.closed, self.ended, self._ready = True, self.ended or "closed", None
-        try:
-            if self._aborting:  # perhaps on another thread, which needs the connection
-                self._aborting.wait(_LONGEST_ABORT)
-            self._drain(failed)
-        finally:
-            owned = self.connection is not None and not self.connection.borrowed
-            if not was_aborted and (self.pending or self._blocking or (failed and exiting and owned)):
-                self._abort(spares_connection=not (owned or exiting or self._blocking))
-            self._release(exiting)
+            self._drained = True
+        is_blocked = is_blocked or bool(self._blocking)
+        owned = self.connection is not None and not self.connection.borrowed
+        if self._aborting:  # perhaps on another thread, which needs the connection
+            self._aborting.wait(_LONGEST_ABORT)
+        elif self.pending or is_blocked or (failed and exiting and owned):
+            self._abort(spares_connection=not (owned or exiting or is_blocked))
+        self._release(exiting)
 
     def disown(self) -> None:
         """In a forked child, where a lock may be held by a thread that is no more."""
-        self.lock, self._ready, self._reported = threading.RLock(), None, None
-        self.closed, self.ended = True, "left behind by a fork"
+        self.lock, self.closing, self._ready, self._reported = threading.RLock(), threading.RLock(), None, None
+        self.closed, self._drained, self.ended = True, True, "left behind by a fork"
 
     def _drain(self, failed: bool) -> None:
         """Peers need the calls that this rank has left running; but not a receive, or one that it has given up on.
@@ -227,10 +268,16 @@ class Link:
         A blocking call is unfinished only if it was interrupted, or if another thread is stuck in it.
         """
         for task in self.pending.copy():
+            if self._aborting:
+                return
             if failed or task._ran_out or (not task._ordered_at and (task._requests[0].sync or task.op == "recv")):
                 task._is_open()
-            else:
+                continue
+            try:
                 task._block(self.timeout, False)
+            except CommAborted as error:
+                if error is not task._error:
+                    raise
 
     def _abort(self, *, spares_connection: bool = False) -> None:
         if self.meeting:
@@ -268,9 +315,11 @@ class _Connecting(Work):
         return False
 
     def wait(self, timeout: float) -> bool:
+        link, world = self._link, self._link.world
+        if link.connection:  # the last wait was interrupted at its very end
+            return True
         if not self._meeting.wait(timeout):
             return False
-        link, world = self._link, self._link.world
         group = Declaration(link.name, link.members, link.rank, link.timeout, self._meeting.key, link.is_world)
         made = world.plugins.first("rankwatch_create_group", expect=Connection, backend=world.backend, group=group)
         link._adopt(made or world.backend.connect(group))

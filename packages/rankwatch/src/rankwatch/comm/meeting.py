@@ -7,7 +7,6 @@ show that every member is there now, whatever an earlier attempt, group or resta
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import itertools
 import os
@@ -19,6 +18,7 @@ from collections.abc import Sequence
 
 from rankwatch.backend import Backend
 from rankwatch.errors import CommAborted, CommError, GroupConflict
+from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.text import numbers
 
 _NONCE = 16
@@ -72,8 +72,11 @@ class Meeting:
 
     def withdraw(self) -> None:
         """Keep a late member from connecting to one that has left, and free the name."""
-        with contextlib.suppress(CommError):
+        try:
             self._post(b"")
+        except CommError as error:
+            if raised_by_signal_handler(error):
+                raise
 
     def _all_are_here(self, nonce: bytes) -> bool:
         found = self._backend.notices(self._topic, self._peers) if self._peers else {}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rankwatch.backend import Request, Work
 from rankwatch.comm import checks
+from rankwatch.comm.locks import acquire
 from rankwatch.comm.tracing import Trace, as_task
 from rankwatch.errors import CommAborted, CommError, CommTimeout
 from rankwatch.interrupts import raised_by_signal_handler
@@ -24,6 +25,7 @@ Part = tuple[Work, Trace | None]
 
 _WORTH_ASKING = 1.0
 """A shorter timeout is a way to poll. Its verdict is fetched only if it is read."""
+_LONGEST_POLL = 0.1
 
 
 class Task:
@@ -40,7 +42,7 @@ class Task:
         self._requests = requests
         self._parts = parts
         self._labels = labels.current
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close the group in the middle of a wait
         self._error: BaseException | None = None
         self._ordered_at = 0.0
         self._ran_out = False
@@ -87,40 +89,46 @@ class Task:
         """
         if timeout is not None:
             self._block(checks.seconds(timeout, zero=True), chosen=True)
-        elif self._runs_on_device:
+        elif (work := self._first_work) and work.on_device:
             self._order()
         else:
             self._block(self._link.timeout, chosen=False)
 
     def abort(self) -> None:
         """Give up an unfinished call. No backend can take one call back, so this aborts its whole group."""
-        if self._is_open():
+        if self._is_certainly_open():
             self._link.abort()
 
     # The rest is for the task's own group.
 
     @property
-    def _runs_on_device(self) -> bool:
-        return any(work.on_device for work, _ in self._parts[:1])
+    def _first_work(self) -> Work | None:
+        for work, _ in self._parts:
+            return work
+        return None
 
     def _block(self, timeout: float, chosen: bool) -> None:
-        left, deadline = timeout, time.monotonic() + timeout
-        if not self._lock.acquire(False):
-            if not self._lock.acquire(timeout=timeout):
-                raise self._expire(timeout, chosen)
-            left = max(0.0, deadline - time.monotonic())
-        broken = False
+        deadline, broken = time.monotonic() + timeout, False
+        held: list[bool] = []
         try:
-            while self._parts and self._error is None and self._step(left, chosen):
+            if acquire(self._lock, 0, held):
+                left = timeout
+            elif acquire(self._lock, timeout, held):
+                left = max(0.0, deadline - time.monotonic())
+            while held and self._parts and self._error is None and self._step(left, chosen):
                 if self._parts:
                     left = max(0.0, deadline - time.monotonic())
-        except CommTimeout:
+        except CommTimeout as error:
+            if raised_by_signal_handler(error):
+                raise
             broken = True
         finally:
-            self._lock.release()
+            if held:
+                self._lock.release()
+        is_open = bool(self._parts)  # first, as an abort sets the error and then drops the parts
         if self._error is not None:
             raise self._error
-        if self._parts:
+        if is_open:
             raise self._expire(timeout, chosen, broken=broken)
 
     def _step(self, timeout: float | None, chosen: bool) -> bool:
@@ -142,30 +150,39 @@ class Task:
             self._fail(error)
             return False
         if done:
-            del parts[0]
+            # The part goes last: if a signal handler raises before that, the next step does all of this again.
             if trace:
                 trace.end(State.FINISHED)
-            if not parts:
+            if len(parts) == 1:
                 self._link.pending.pop(self, None)
+            del parts[:1]
         elif trace:
             trace.waited()
         return done
 
     def _explain(self, error: BaseException | None) -> BaseException:
         """What to raise for a wait, made before this task was, that raised `error` or else ran out."""
+        if error is not None and _is_interruption(error):
+            return error
         if error is not None and not isinstance(error, CommTimeout):
-            if _is_interruption(error):
-                return error
             self._fail(error)
         return self._error or self._expire(self._link.timeout, chosen=False, broken=error is not None)
 
     def _order(self) -> None:
-        with self._lock:
+        """It does not wait for the lock, which a thread in `wait(timeout=...)` holds until the call has ended."""
+        held: list[bool] = []
+        try:
+            acquire(self._lock, 0, held)
             parts = self._parts
-            for place, (work, trace) in enumerate(parts):
-                parts[place] = (work.order(), trace)
+            for place, (work, trace) in enumerate(parts.copy()):
+                ordered = work.order()
+                if held:
+                    parts[place] = (ordered, trace)
                 if trace:
                     trace.ordered(self._link.stream(self._requests[0].device))
+        finally:
+            if held:
+                self._lock.release()
         if self._error is not None:
             raise self._error
         self._watch()
@@ -176,15 +193,21 @@ class Task:
             self._ordered_at = time.monotonic()
             self._link.watchdog.start()
 
-    def _is_open(self) -> bool:
-        """Poll it, unless another thread is at it. An error is kept for its owner."""
-        if self._lock.acquire(False):
-            try:
-                while self._error is None and self._step(None, chosen=False):
-                    pass
-            finally:
+    def _is_open(self, patience: float = 0.0) -> bool:
+        """Poll it, unless another thread is at it for longer than `patience`. An error is kept for its owner."""
+        held: list[bool] = []
+        try:
+            acquire(self._lock, patience, held)
+            while held and self._error is None and self._step(None, chosen=False):
+                pass
+        finally:
+            if held:
                 self._lock.release()
         return bool(self._parts)
+
+    def _is_certainly_open(self) -> bool:
+        """As `_is_open`, but a finished call does not count as open because another thread is polling it."""
+        return self._is_open(_LONGEST_POLL)
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
@@ -221,7 +244,7 @@ class Task:
             error.args = (f"{message}\n\n{terminal.render(error.verdict)}".rstrip(),)
         if report:
             link.report(self, error)
-        if aborts:
+        if aborts and not link.closed:  # `close` aborts by its own rules
             link.abort(f"aborted after a timeout of {timeout:g} s")
         return error
 

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, TypeVar
@@ -38,7 +37,7 @@ class Trace:
 class Tracer:
     def __init__(self, world: World) -> None:
         self._plugins = world.plugins
-        self._counts: defaultdict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+        self._counts: dict[object, Iterator[int]] = {}
         self.follows_tasks = any(map(self._plugins.implements, ("rankwatch_task_issued", "rankwatch_task_finished")))
 
     def starting(self) -> contextlib.AbstractContextManager[None]:
@@ -79,8 +78,8 @@ class Tracer:
         task, thread = as_task(link, request, State.ISSUED, labels.current.values), threading.current_thread()
         task = replace(
             task,
-            seq=next(self._counts[task.channel]),
-            index=next(self._counts[None]),
+            seq=next(self._counts.setdefault(task.channel, itertools.count(1))),
+            index=next(self._counts.setdefault(None, itertools.count(1))),
             issued_at=time.monotonic(),
             thread=threading.get_native_id(),
             main_thread=thread is threading.main_thread(),

@@ -39,7 +39,8 @@ class Watchdog:
         while not self._stopping.wait(_PERIOD):
             timeout, now = self._link.timeout, time.monotonic()
             overdue = [task for task in self._link.pending.copy() if 0 < task._ordered_at <= now - timeout]
-            stuck = next((task for task in sorted(overdue, key=lambda task: task._ordered_at) if task._is_open()), None)
+            overdue.sort(key=lambda task: task._ordered_at)
+            stuck = next((task for task in overdue if task._is_certainly_open()), None)
             if stuck and not stuck._is_lost:
                 error = stuck._expire(timeout, chosen=False, report=True)
                 with contextlib.suppress(OSError):  # now, as the host may never make another call

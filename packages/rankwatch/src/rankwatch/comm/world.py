@@ -39,10 +39,10 @@ def init(backend: str | None = None, *, timeout: float | None = None, abort_on_t
     A second call returns the same group, and changes the options that it is given.
     """
     seconds = DEFAULT_TIMEOUT if timeout is None else checks.seconds(timeout)
-    attach.attach_from_environment()
-    plugins = attach.plugins()
-    offer = catalog.choose(plugins, backend)
     with _lock:
+        attach.attach_from_environment()
+        plugins = attach.plugins()
+        offer = catalog.choose(plugins, backend)
         world = _worlds.get(offer.name)
         if world and (world.link.ended or not world.backend.is_alive()):
             world.close(world.link, failed=True)
@@ -122,9 +122,13 @@ class World:
 
     def close(self, link: Link, *, failed: bool = False, exiting: bool = False) -> None:
         """Close every group that it stands for, even if one of them raises."""
-        if link.closed:
-            return
-        with contextlib.ExitStack() as steps:
+        if failed and exiting:  # another thread's `close` may be waiting for a peer
+            for one in self.links:
+                if one.closed:
+                    one.abort()
+        with link.closing if link.is_world else contextlib.nullcontext(), contextlib.ExitStack() as steps:
+            if link.is_world and link.closed:
+                return
             if link.is_world:
                 steps.callback(self.backend.stop, failed and exiting)
                 if not exiting:
@@ -173,6 +177,7 @@ def _disown() -> None:
     global _lock
     _lock = threading.RLock()
     for world in _worlds.values():
+        world._lock = threading.RLock()
         for link in world.links:
             link.disown()
     never_free([*_worlds.values()])

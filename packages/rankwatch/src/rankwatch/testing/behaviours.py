@@ -8,12 +8,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from rankwatch.backend import DTYPES
-from rankwatch.comm.group import Group
-from rankwatch.comm.task import Task
 from rankwatch.errors import CommAborted, CommTimeout, GroupClosed, GroupConflict, InvalidArgument
+from rankwatch.testing import concurrency
 from rankwatch.testing.stage import PATIENCE, Stage, eventually
-from rankwatch.testing.values import Trial
+from rankwatch.testing.values import claimed_dtypes, started, use, waiting_trials
 
 _SHORT = 0.3
 
@@ -30,7 +28,7 @@ def declaring_is_free(stage: Stage) -> None:
 def members_alone_connect(stage: Stage) -> None:
     """Without rank 0, which hosts many a store. The others declare nothing."""
     if stage.world.rank in (1, 2):
-        _use(stage, pair := stage.group("pair", [1, 2]))
+        use(stage, pair := stage.group("pair", [1, 2]))
         stage.require(pair.connected and pair.native is not None, "the first use did not connect the group")
         stage.require(not stage.world.connected, "a subgroup connected the world")
 
@@ -40,7 +38,7 @@ def overlapping_groups_in_any_order(stage: Stage) -> None:
     pairs = [pair for pair in ([0, 1], [1, 2], [0, 2]) if rank in pair]
     groups = {str(pair): stage.group(str(pair), pair) for pair in (pairs[::-1] if rank % 2 else pairs)}
     for pair in pairs:
-        _use(stage, groups[str(pair)])
+        use(stage, groups[str(pair)])
 
 
 def racing_threads_connect_once(stage: Stage) -> None:
@@ -50,11 +48,11 @@ def racing_threads_connect_once(stage: Stage) -> None:
         natives = list(pool.map(lambda group: group.native, order))
     stage.require(len(set(map(id, natives))) == 2, "threads got different native groups for one group")
     for group in groups:
-        _use(stage, group)
+        use(stage, group)
 
 
 def the_world_connects_at_its_first_use(stage: Stage) -> None:
-    _use(stage, stage.world)
+    use(stage, stage.world)
     stage.require(stage.world.connected, "the first use did not connect the world")
 
 
@@ -72,13 +70,13 @@ def connecting_times_out_and_can_be_tried_again(stage: Stage) -> None:
             group.connect()
         group.timeout = PATIENCE
     stage.meet()
-    _use(stage, group)
+    use(stage, group)
 
 
 def a_wait_times_out_and_leaves_the_task_unharmed(stage: Stage) -> None:
-    for trial in _waiting_trials(stage, _use(stage, stage.group())):
+    for trial in waiting_trials(stage, use(stage, stage.group())):
         call = trial.prepare()
-        task = _started(call) if trial.group.rank == 0 else None
+        task = started(call) if trial.group.rank == 0 else None
         if task:
             stage.require(not task.poll(), f"{trial} finished before the other members had called it")
             with stage.raises(CommTimeout, f"a short wait for {trial}") as caught:
@@ -92,8 +90,8 @@ def a_wait_times_out_and_leaves_the_task_unharmed(stage: Stage) -> None:
 
 
 def the_groups_timeout_aborts_by_choice(stage: Stage) -> None:
-    group = _use(stage, stage.group())
-    call = _waiting_trials(stage, group)[0].prepare()
+    group = use(stage, stage.group())
+    call = waiting_trials(stage, group)[0].prepare()
     if group.rank == 0 and stage.support.aborts:
         group.timeout, group.abort_on_timeout = _SHORT, True
         with stage.raises(CommTimeout, "a call that no other member makes"):
@@ -106,10 +104,10 @@ def the_groups_timeout_aborts_by_choice(stage: Stage) -> None:
 
 
 def abort_frees_a_waiting_thread(stage: Stage) -> None:
-    group = _use(stage, stage.group())
-    call = _waiting_trials(stage, group)[-1].prepare()
+    group = use(stage, stage.group())
+    call = waiting_trials(stage, group)[-1].prepare()
     if group.rank == 0 and stage.support.aborts:
-        task, start = _started(call), time.monotonic()
+        task, start = started(call), time.monotonic()
         timer = threading.Timer(_SHORT, task.abort)
         timer.start()
         with stage.raises(CommAborted, "a wait for an aborted task"):
@@ -119,21 +117,21 @@ def abort_frees_a_waiting_thread(stage: Stage) -> None:
 
 
 def closing_frees_threads_and_descriptors(stage: Stage) -> None:
-    _use(stage, stage.group("first")).close()  # a library may keep what it has made once
+    use(stage, stage.group("first")).close()  # a library may keep what it has made once
     stage.meet()
     before = _resources()
     for _ in range(3):
-        group = _use(stage, stage.group("again"))
+        group = use(stage, stage.group("again"))
         stage.meet()
         group.close()
     freed = eventually(lambda: all(now <= then for now, then in zip(_resources(), before, strict=True)), 10)
     stage.require(freed, f"descriptors and threads grew from {before} to {_resources()}")
     with stage.raises(GroupClosed, "a call on a closed group"):
-        _use(stage, group)
+        use(stage, group)
 
 
 def foreign_objects_are_refused(stage: Stage) -> None:
-    backend, dtype = stage.world.backend, _dtypes(stage)[0]
+    backend, dtype = stage.world.backend, claimed_dtypes(stage)[0]
     with stage.raises(InvalidArgument, "describing a list"):
         backend.describe([1.0, 2.0])
     tensor = backend.allocate(5, dtype, stage.device)
@@ -144,40 +142,6 @@ def foreign_objects_are_refused(stage: Stage) -> None:
 
 def _resources() -> tuple[int, int]:
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
-
-
-def _dtypes(stage: Stage) -> list[str]:
-    return [dtype for dtype in ("float32", *DTYPES) if dtype in stage.support.dtypes]
-
-
-def _waiting_trials(stage: Stage, group: Group) -> list[Trial]:
-    """Calls that rank 0 cannot finish alone: a collective, and a receive if there is one."""
-    support, found = stage.support, []
-    for ops in (("all_reduce", "all_gather", "all_to_all", "broadcast", "barrier"), ("reduce_scatter",), ("recv",)):
-        kinds = (
-            (op, "" if op == "barrier" else dtype, reduce_op)
-            for op in ops
-            for dtype in _dtypes(stage)
-            for reduce_op in (support.reductions if "reduce" in op else ("",))
-        )
-        found += [Trial(group, stage.device, *kind) for kind in kinds if not support.lack(*kind)][:1]
-    return found
-
-
-def _use(stage: Stage, group: Group) -> Group:
-    trials = _waiting_trials(stage, group)
-    if trials[0].op == "recv":
-        group.connect()  # a message does not involve every member
-    for trial in trials:
-        trial.prepare()()
-        stage.failures += trial.errors()
-    return group
-
-
-def _started(call: Callable[..., Task | None]) -> Task:
-    task = call(async_op=True)
-    assert task is not None
-    return task
 
 
 BEHAVIOURS: dict[str, Callable[[Stage], None]] = {
@@ -195,5 +159,6 @@ BEHAVIOURS: dict[str, Callable[[Stage], None]] = {
         abort_frees_a_waiting_thread,
         closing_frees_threads_and_descriptors,
         foreign_objects_are_refused,
+        *concurrency.CHECKS,
     )
 }

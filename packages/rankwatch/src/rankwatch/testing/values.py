@@ -44,7 +44,9 @@ class Trial:
     shape: tuple[int, ...] = _SHAPES[0]
     uneven: bool = False
     tag: int = 0
-    _expected: list[tuple[str, Any, Any]] = field(default_factory=list)
+    seed: int = 0
+    """Gives calls that are otherwise equal different values."""
+    _expected: list[tuple[str, Any, Any]] = field(default_factory=list, init=False)
 
     def __str__(self) -> str:
         data = f"{self.dtype}{list(self.shape)}" if self.dtype else ""
@@ -88,11 +90,13 @@ class Trial:
                 Send(self._input(rank), after, self.tag),
             ]
             return functools.partial(group.batch, messages)
-        if rank == root:
-            return functools.partial(group.send, self._input(rank), 0, self.tag)
-        if rank == 0:
-            return functools.partial(group.recv, self._output(self._values(root)), root, self.tag)
-        return lambda **_: None
+        return self.message(root, 0) if rank in (root, 0) else lambda **_: None
+
+    def message(self, sender: int, receiver: int) -> Callable[..., Task | None]:
+        """As `prepare`, for this rank's end of one message."""
+        if self.group.rank == sender:
+            return functools.partial(self.group.send, self._input(sender), receiver, self.tag)
+        return functools.partial(self.group.recv, self._output(self._values(sender)), sender, self.tag)
 
     def errors(self) -> list[str]:
         found = []
@@ -110,7 +114,7 @@ class Trial:
 
     def _values(self, *whose: int) -> Any:
         """Any rank can make another's. They are small, so that every dtype holds their sums and products exactly."""
-        random = numpy.random.default_rng([zlib.crc32(str(self).encode()), *whose])
+        random = numpy.random.default_rng([zlib.crc32(str(self).encode()) + self.seed, *whose])
         values = random.integers(1, 4 if self.group.size < 5 else 2, self.shape)
         if self.dtype == "bool":
             return values > 1
@@ -145,6 +149,41 @@ class Trial:
 
     def _output(self, expected: Any) -> Any:
         return self._tensor("output", numpy.zeros_like(expected), expected)
+
+
+def claimed_dtypes(stage: Stage) -> list[str]:
+    return [dtype for dtype in ("float32", *DTYPES) if dtype in stage.support.dtypes]
+
+
+def waiting_trials(stage: Stage, group: Group) -> list[Trial]:
+    """Calls that rank 0 cannot finish alone: a collective, and a receive if there is one."""
+    support, found = stage.support, []
+    for ops in (("all_reduce", "all_gather", "all_to_all", "broadcast", "barrier"), ("reduce_scatter",), ("recv",)):
+        kinds = (
+            (op, "" if op == "barrier" else dtype, reduce_op)
+            for op in ops
+            for dtype in claimed_dtypes(stage)
+            for reduce_op in (support.reductions if "reduce" in op else ("",))
+        )
+        found += [Trial(group, stage.device, *kind) for kind in kinds if not support.lack(*kind)][:1]
+    return found
+
+
+def use(stage: Stage, group: Group) -> Group:
+    """Make a few calls, and check their results."""
+    trials = waiting_trials(stage, group)
+    if trials[0].op == "recv":
+        group.connect()  # a message does not involve every member
+    for trial in trials:
+        trial.prepare()()
+        stage.failures += trial.errors()
+    return group
+
+
+def started(call: Callable[..., Task | None]) -> Task:
+    task = call(async_op=True)
+    assert task is not None
+    return task
 
 
 def check_op(op: str, stage: Stage) -> None:

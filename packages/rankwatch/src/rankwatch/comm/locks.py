@@ -1,0 +1,90 @@
+"""Locks for threads that share a group. None is left held when a signal handler raises in a wait for it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class StartLocks:
+    """One lock for a group's collectives, and one for the messages with each peer. A batch excludes them all.
+
+    On NCCL the first message with a peer blocks until that peer comes, so under a single lock a ring would deadlock.
+    """
+
+    def __init__(self) -> None:
+        self.collectives = threading.RLock()
+        self._peers: dict[Hashable, threading.RLock] = {}
+        self._batching: int | None = None
+        """The thread that is starting a batch. NCCL would put another thread's call into that batch."""
+
+    def message(self, peer: Hashable, start: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        lock = self._peers.get(peer) or self._peers.setdefault(peer, threading.RLock())
+        while True:
+            with lock:
+                if self._batching is None or self._batching == threading.get_ident():
+                    return start(*args, **kwargs)
+            with self.collectives:
+                pass  # the batch has been started
+
+    def batch(self, start: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.collectives:
+            try:
+                self._batching = threading.get_ident()
+                for lock in self._peers.copy().values():
+                    with lock:
+                        pass  # the message has been started
+                return start(*args, **kwargs)
+            finally:
+                self._batching = None
+
+    def wait_until_free(self, timeout: float) -> bool:
+        """Wait for the calls that are being started now, each for up to `timeout` seconds."""
+        for lock in (self.collectives, *self._peers.copy().values()):
+            held: list[bool] = []
+            try:
+                if not acquire(lock, timeout, held):
+                    return False
+            finally:
+                if held:
+                    lock.release()
+        return True
+
+
+class Latch:
+    """The end of one thread's work, which one other thread at a time waits for.
+
+    `Thread.join` will not do: once a signal handler has raised in it, Python before 3.13 takes the thread for ended.
+    """
+
+    __slots__ = ("_claimed", "_is_set", "_unset")
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._claimed = threading.Lock()
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def claim(self) -> bool:
+        """True for the first caller only, who then does the work."""
+        return self._claimed.acquire(False)
+
+    def set(self) -> None:
+        self._is_set = True
+        self._unset.release()
+
+    def wait(self, timeout: float) -> bool:
+        return self._is_set or self._unset.acquire(True, timeout)
+
+
+def acquire(lock: threading.RLock, timeout: float, held: list[bool]) -> bool:
+    """Acquire a lock with a timeout, and append to `held` on success. Call it inside the `try` that releases the lock.
+
+    A signal handler can raise as soon as a call returns, before its result is stored. Here C code stores it.
+    """
+    held.extend(filter(None, map(lock.acquire, (True,), (timeout,))))
+    return bool(held)
