@@ -48,7 +48,7 @@ class TorchConnection(Connection):
         self._on_nccl = {device: streams.is_nccl(transport) for device, transport in transports.items()}
         self._on_nccl[""] = not self._has_gloo
         self._device: torch.device | None = None
-        self._helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._helpers: set[threading.Thread] = set()
         self._chooses_gpu = destroy is not None and "cuda" in transports and private.has_nccl2()
         if self._chooses_gpu:  # for now, as `native` may be used before the first call names a GPU
             private.bind_group(group, _likely_gpu())
@@ -66,11 +66,11 @@ class TorchConnection(Connection):
             if self._on_nccl[request.device]:
                 return self._run_on_device(group, request)
             if request.peer >= 0:
-                return Blind(_message(group, request), group, self._helpers, is_message=True)
+                return Blind(_message(group, request), group, self._helpers, request)
             if request.op != "reduce_scatter":
                 return OnHost(self._issue(group, request, False, NEVER), group)
             timeout = duration(request.timeout) if request.sync else NEVER
-            return Blind(self._issue(group, request, False, timeout), group, self._helpers, is_message=False)
+            return Blind(self._issue(group, request, False, timeout), group, self._helpers, request)
         except RuntimeError as error:
             if rankwatch_is_comm_error(error) and not raised_by_signal_handler(error):
                 raise CommError(f"{request.op} failed: {error}") from error
@@ -97,7 +97,7 @@ class TorchConnection(Connection):
             group.abort()  # which gloo ignores
             if self._has_gloo:
                 self._break_gloo(private.backend_on_cpu(group))
-        for helper in list(self._helpers):
+        for helper in self._helpers.copy():
             helper.join(1.0)
 
     def close(self) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -14,10 +13,9 @@ from typing import Any
 import torch
 
 from rankwatch import CommError, CommTimeout
-from rankwatch.backend import Work
-from rankwatch.comm.locks import Latch
+from rankwatch.backend import Request, Work
+from rankwatch.comm.threads import Latch, start_thread
 from rankwatch.plugins import raised_by_signal_handler
-from rankwatch.record import start_chore
 from rankwatch.record.device import Ordered, relaxed_capture
 from rankwatch.record.lifetime import ProcessBound
 from rankwatch_torch import streams
@@ -83,13 +81,24 @@ class Blind(Work):
     So a thread does the waiting for whoever polls it, or sets a timeout of their own.
     """
 
-    __slots__ = ("_ended", "_error", "_group", "_has_helper", "_helpers", "_is_message", "_was_waited_for", "_work")
+    __slots__ = (
+        "_ended",
+        "_error",
+        "_group",
+        "_has_helper",
+        "_helpers",
+        "_is_message",
+        "_times_out",
+        "_was_waited_for",
+        "_work",
+    )
 
-    def __init__(self, work: Any, group: Any, helpers: weakref.WeakSet[threading.Thread], *, is_message: bool) -> None:
+    def __init__(self, work: Any, group: Any, helpers: set[threading.Thread], request: Request) -> None:
         self._work = work
         self._group = group
         self._helpers = helpers
-        self._is_message = is_message
+        self._is_message = request.peer >= 0
+        self._times_out = self._is_message or request.sync  # a reduce_scatter takes its timeout only at its start
         self._was_waited_for = False
         self._has_helper = False
         self._ended: Latch | None = None
@@ -104,7 +113,7 @@ class Blind(Work):
                 return True
             self._ended = Latch()
         if not self._has_helper:
-            self._helpers.add(start_chore(functools.partial(self._wait_for_ever, self._ended), "waiting for gloo"))
+            self._helpers.add(start_thread(functools.partial(self._wait_for_ever, self._ended), "waiting for gloo"))
             self._has_helper = True
             timeout = max(timeout, 0.001)  # time to find that it had ended already
         if not self._ended.wait(timeout):
@@ -114,7 +123,7 @@ class Blind(Work):
         return True
 
     def complete(self, timeout: float) -> bool:
-        if self._ended:
+        if self._ended or not self._times_out:
             return self.wait(timeout)
         if self._was_waited_for and self._ended_in_a_wait():
             return True
@@ -147,6 +156,8 @@ class Blind(Work):
             self._error = error.with_traceback(None)
         finally:
             ended.set()
+        # Here, as freeing a Thread runs a weak reference's callback, which would swallow a signal handler's exception.
+        self._helpers.difference_update([helper for helper in self._helpers.copy() if not helper.is_alive()])
 
 
 class OnDevice(ProcessBound, Work):

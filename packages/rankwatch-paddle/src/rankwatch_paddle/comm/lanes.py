@@ -13,9 +13,8 @@ from dataclasses import replace
 
 from rankwatch import CommError
 from rankwatch.backend import Request, Work
-from rankwatch.comm.locks import Latch
+from rankwatch.comm.threads import Latch, start_thread
 from rankwatch.ops import signature
-from rankwatch.record import start_chore
 from rankwatch.text import ranks
 from rankwatch_paddle.comm import pool
 from rankwatch_paddle.comm.gloo import Gloo
@@ -59,7 +58,7 @@ class Lane:
 
     def run(self, request: Request) -> Work:
         if self._thread is None:
-            self._thread = start_chore(self._serve, "calling gloo")
+            self._thread = start_thread(self._serve, "calling gloo")
         work = Queued()
         self._calls.put((replace(request), work))  # the core takes the tensors out of its own
         return work

@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankwatch import CommError
+from rankwatch.comm.threads import start_thread
 from rankwatch.plugins import raised_by_signal_handler
-from rankwatch.record import start_chore
 
 Address = tuple[str, int]
 
@@ -32,7 +32,7 @@ class Switchboard:
         self.address: Address = self._listener.getsockname()
         self.changed = threading.Condition()
         self.callers: dict[str, dict[tuple[int, ...], socket.socket]] = {}
-        self._thread = start_chore(self._accept, "switchboard")
+        self._thread = start_thread(self._accept, "switchboard")
 
     def expect(self, key: str) -> None:
         self.callers[key] = {}

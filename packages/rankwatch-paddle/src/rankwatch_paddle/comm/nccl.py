@@ -8,7 +8,7 @@ from typing import Any
 
 from rankwatch import CommError
 from rankwatch.backend import Request, Work
-from rankwatch.comm.locks import StartLocks
+from rankwatch.comm.threads import StartLocks
 from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.record.device import Captured, Ordered
 from rankwatch_paddle import private, streams

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rankwatch.backend import Connection, Declaration, Request, Work
-from rankwatch.comm.locks import StartLocks
 from rankwatch.comm.meeting import Meeting
 from rankwatch.comm.task import Part, Task
+from rankwatch.comm.threads import Latch, StartLocks
 from rankwatch.comm.watchdog import Watchdog
 from rankwatch.errors import CommAborted, GroupClosed, NotAMember
 from rankwatch.plugins import raised_by_signal_handler
@@ -53,7 +53,7 @@ class Link:
         self._connecting: Task | None = None
         self._reported: tuple[Task, BaseException] | None = None
         self._watchdog: Watchdog | None = None
-        self._aborting: threading.Event | None = None
+        self._aborting: Latch | None = None
 
     def __str__(self) -> str:
         return f"group {self.name} ({ranks(self.members)})"
@@ -226,7 +226,7 @@ class Link:
             if self._aborting or self._drained:
                 return
             self.ended, self._ready = self.ended or reason, None
-            self._aborting = threading.Event()
+            self._aborting = Latch()
         try:
             self._abort()
         finally:

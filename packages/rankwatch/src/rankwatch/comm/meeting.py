@@ -11,12 +11,12 @@ import hashlib
 import itertools
 import os
 import struct
-import threading
 import time
 import zlib
 from collections.abc import Sequence
 
 from rankwatch.backend import Backend
+from rankwatch.comm.threads import Latch
 from rankwatch.errors import CommAborted, CommError, GroupConflict
 from rankwatch.plugins import raised_by_signal_handler
 from rankwatch.text import numbers
@@ -37,7 +37,7 @@ class Meeting:
         self.key = ""
         """Once all have met: a text that they share, and no one else has."""
         self.absent: Sequence[int] = ()
-        self.cancelled = threading.Event()
+        self.cancelled = Latch()
         self._backend = backend
         self._name = name
         self._topic = f"{world_size}/{name}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rankwatch.backend import Request, Work
 from rankwatch.comm import checks
-from rankwatch.comm.locks import acquire
+from rankwatch.comm.threads import acquire
 from rankwatch.comm.tracing import Trace, as_task
 from rankwatch.errors import CommAborted, CommError, CommTimeout
 from rankwatch.interrupts import raised_by_signal_handler

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from rankwatch.record import start_chore
+from rankwatch.comm.threads import start_thread
 
 if TYPE_CHECKING:
     from rankwatch.comm.link import Link
@@ -28,7 +28,7 @@ class Watchdog:
     def start(self) -> None:
         if self._thread is None:
             with self._link.lock:
-                self._thread = self._thread or start_chore(self._loop, f"watchdog of {self._link.name}")
+                self._thread = self._thread or start_thread(self._loop, f"watchdog of {self._link.name}")
 
     def stop(self) -> None:
         self._stopping.set()

@@ -57,6 +57,17 @@ def closing_finishes_the_calls_in_flight(stage: Stage) -> None:
         stage.failures += trial.errors()
 
 
+def the_groups_timeout_ends_the_wait_for_each_overlapping_call(stage: Stage) -> None:
+    group = use(stage, stage.group())
+    stage.meet()
+    if group.rank == 0 and stage.device == "cpu":  # on a device, such a wait only orders a stream
+        tasks = [(trial, started(trial.prepare())) for trial in waiting_trials(stage, group)]
+        group.timeout = _MOMENT
+        for trial, task in tasks:
+            with stage.raises(CommTimeout, f"a wait for {trial}, which no other member makes,"):
+                task.wait()
+
+
 def threads_use_groups_of_their_own(stage: Stage) -> None:
     """Each rank starts them in another order, and each thread connects its group."""
     groups = [stage.group(name) for name in "abc"]
@@ -258,6 +269,7 @@ def _alarm(error: BaseException) -> Iterator[None]:
 CHECKS = (
     overlapping_calls_are_waited_for_in_any_order,
     closing_finishes_the_calls_in_flight,
+    the_groups_timeout_ends_the_wait_for_each_overlapping_call,
     threads_use_groups_of_their_own,
     threads_share_a_group,
     several_threads_wait_for_one_task,

@@ -1,10 +1,13 @@
-"""Locks for threads that share a group. None is left held when a signal handler raises in a wait for it."""
+"""Locks and threads for the API. A signal handler may raise at any point in them, and leaves no lock held."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
+
+from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.record import start_chore
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,9 +59,10 @@ class StartLocks:
 
 
 class Latch:
-    """The end of one thread's work, which one other thread at a time waits for.
+    """An event that is set once, and that one thread at a time waits for.
 
-    `Thread.join` will not do: once a signal handler has raised in it, Python before 3.13 takes the thread for ended.
+    If a signal handler raises in them, `Thread.join` takes a live thread for ended, and `Event.wait` can raise another
+    error in place of the handler's.
     """
 
     __slots__ = ("_claimed", "_is_set", "_unset")
@@ -70,7 +74,7 @@ class Latch:
         self._unset.acquire()
 
     def claim(self) -> bool:
-        """True for the first caller only, who then does the work."""
+        """True for the first caller only, who is then the one to set it."""
         return self._claimed.acquire(False)
 
     def set(self) -> None:
@@ -79,6 +83,17 @@ class Latch:
 
     def wait(self, timeout: float) -> bool:
         return self._is_set or self._unset.acquire(True, timeout)
+
+
+def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
+    """`start_chore` on the job's thread. If a signal handler raises in it, the new thread may or may not run."""
+    try:
+        return start_chore(target, name)
+    except (RuntimeError, KeyError) as error:  # `Thread.start` raises these while it cleans up after the handler
+        cause = error.__context__
+        if cause is None or raised_by_signal_handler(error) or not raised_by_signal_handler(cause):
+            raise
+    raise cause
 
 
 def acquire(lock: threading.RLock, timeout: float, held: list[bool]) -> bool:
