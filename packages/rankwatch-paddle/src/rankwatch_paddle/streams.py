@@ -16,10 +16,9 @@ _BLOCKING_WAIT = "FLAGS_nccl_blocking_wait"
 
 
 def _current_stream() -> Any:
-    try:
+    with ignoring(TypeError):  # the job has made the CPU its default device, and passes GPU tensors all the same
         return paddle.device.current_stream()
-    except TypeError:  # the job has made the CPU its default device, and passes GPU tensors all the same
-        return paddle.device.current_stream("gpu")
+    return paddle.device.current_stream("gpu")
 
 
 def current() -> int:

@@ -15,7 +15,7 @@ import torch
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
 from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place, Request
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch_torch import bare, private, rendezvous, streams
 from rankwatch_torch.connection import TorchConnection
 

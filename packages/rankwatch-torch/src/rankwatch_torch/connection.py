@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from rankwatch import CommError, GroupClosed, InvalidArgument
 from rankwatch.backend import COMPLEX, Connection, Request, Work
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.device import Captured
 from rankwatch_torch import private, streams
 from rankwatch_torch.pending import NEVER, Blind, OnDevice, OnHost, Synchronized, duration, nccl_errors

@@ -15,7 +15,7 @@ import torch
 from rankwatch import CommError, CommTimeout
 from rankwatch.backend import Request, Work
 from rankwatch.comm.threads import Latch, start_thread
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.device import Ordered, relaxed_capture
 from rankwatch.record.lifetime import ProcessBound
 from rankwatch_torch import streams

@@ -15,7 +15,7 @@ import paddle
 
 from rankwatch import CommError, InvalidArgument, LaunchError, Unsupported
 from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Device, Place, Request
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch_paddle import launch, private, streams
 from rankwatch_paddle.comm import bare, pool, stores
 from rankwatch_paddle.comm.connection import COLLECTIVES, PaddleConnection

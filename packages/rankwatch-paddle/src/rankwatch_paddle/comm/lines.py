@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rankwatch import CommError
 from rankwatch.comm.threads import start_thread
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 
 Address = tuple[str, int]
 

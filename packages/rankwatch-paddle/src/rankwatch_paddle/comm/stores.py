@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwatch import CommError
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch_paddle import private
 
 _SIZE = "PADDLE_TRAINERS_NUM"

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from rankwatch import installing
 from rankwatch.backend import REDUCE_OPS, Backend, Offer, Support
 from rankwatch.errors import BackendNotFound, InvalidArgument, Unsupported
-from rankwatch.plugins import Plugins, raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
+from rankwatch.plugins import Plugins
 
 
 def offers(plugins: Plugins) -> list[Offer]:

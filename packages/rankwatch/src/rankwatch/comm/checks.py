@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from rankwatch.errors import InvalidArgument
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 
 LONGEST_TIMEOUT = 365 * 24 * 3600.0
 MOST_TAGS = 32768

@@ -14,7 +14,7 @@ from rankwatch.comm.task import Part, Task
 from rankwatch.comm.threads import Latch, StartLocks
 from rankwatch.comm.watchdog import Watchdog
 from rankwatch.errors import CommAborted, GroupClosed, NotAMember
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.lifetime import never_free
 from rankwatch.task import GroupInfo
 from rankwatch.text import ranks

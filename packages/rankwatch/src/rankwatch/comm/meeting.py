@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from rankwatch.backend import Backend
 from rankwatch.comm.threads import Latch
 from rankwatch.errors import CommAborted, CommError, GroupConflict
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.text import numbers
 
 _NONCE = 16

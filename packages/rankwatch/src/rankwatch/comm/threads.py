@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
-from rankwatch.plugins import raised_by_signal_handler
+from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record import start_chore
 
 P = ParamSpec("P")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rankwatch.backend import Work
+from rankwatch.interrupts import ignoring
 from rankwatch.record.cuda import RELAXED_CAPTURE
 from rankwatch.record.cuda import stream_id as stream_id
 from rankwatch.record.lifetime import ProcessBound
@@ -33,11 +34,9 @@ class Mark(ProcessBound, ABC):
 
     def passed(self) -> State | None:
         """A probe for `Recorder.started`."""
-        try:
-            with relaxed_capture():
-                return State.FINISHED if self.query() else None
-        except (RuntimeError, OSError):
-            return State.UNOBSERVED  # its own device has faulted. FAILED would pass it off as a peer's victim
+        with ignoring(RuntimeError, OSError), relaxed_capture():
+            return State.FINISHED if self.query() else None
+        return State.UNOBSERVED  # its own device has faulted. FAILED would pass it off as a peer's victim
 
 
 class Ordered(ProcessBound, Work):

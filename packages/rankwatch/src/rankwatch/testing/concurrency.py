@@ -238,8 +238,7 @@ def _run_threads(stage: Stage, threads: Sequence[Sequence[Step]]) -> None:
 
 
 def _interrupt(stage: Stage, what: str, wait: Callable[[], object]) -> None:
-    on_host = (TimeoutError, RuntimeError) if stage.device == "cpu" else (Exception,)
-    for kind in (*on_host, KeyboardInterrupt):
+    for kind in (TimeoutError, RuntimeError, KeyboardInterrupt):
         raised = kind("the job's own")
         try:
             with _alarm(raised):
