@@ -109,6 +109,19 @@ def test_outline_tells_the_rules_what_the_file_does(module):
     assert {value.strip() if isinstance(value, str) else value for value in constants} <= {0, "", b"", True, None, ...}
 
 
+@pytest.mark.parametrize("line", ['a = "x""y"', "a = 1.5.is_integer()", "match a:\n    case 1+2j: pass"])
+def test_outline_of_odd_source_keeps_its_conditions(line):
+    text = f"{line}\nif rank:\n    call()\n"
+    assert len(source.guards({"file": outline.of(text, ())}, Frame("file", text.count("\n")))) == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["with url: /v1/x?token=hidden", "postgres://bob:hid/den+@db", "s3://a/b?x=1&jwt=hidden"]
+)
+def test_credentials_in_a_url_are_masked(text):
+    assert "hid" not in mask(text)
+
+
 def test_users_own_files_are_never_replaced(tmp_path):
     """One is there before, and the job writes the others."""
     names = ("report.txt", "report.html", "run.json", "verdict.json", "report-1.txt", "extra.csv")

@@ -103,6 +103,12 @@ def test_fault_spares_another_world_of_the_same_command(tmp_path):
     assert "Cause: skipped" in run.err
 
 
+def test_launcher_that_has_a_rank_of_its_own_is_ended_with_its_job(tmp_path):
+    script = f"{shlex.join(toys.job(tmp_path, toys.HANGS))}; echo went on"
+    run = watch(tmp_path, ["sh", "-c", script], *KILL, env=toys.env(RANK="0", WORLD_SIZE="1"))
+    assert (run.status, run.out, run.leftovers) == (3, "", [])
+
+
 @pytest.mark.parametrize("places", [["0 1"], ["0", "1"]], ids=["on one node", "on two"])
 def test_fault_spares_another_job_in_the_same_folder(tmp_path, places):
     with Nodes(tmp_path) as nodes:

@@ -3,7 +3,7 @@
 import pytest
 from simulation import RULES
 
-from rankwatch import CommTask, Ending, GroupInfo, RankState, Snapshot, State
+from rankwatch import CommTask, Ending, Frame, GroupInfo, Raised, RankState, Snapshot, State
 from rankwatch.diagnose.judge import judge
 
 WORLD, PAIR = GroupInfo("default", (0, 1, 2)), GroupInfo("pair", (0, 1))
@@ -34,3 +34,22 @@ def test_watchdogs_abort_is_blamed_on_its_rank_only_where_nothing_else_explains_
     task = CommTask(0, "all_reduce", WORLD, 1, State.STARTED, stream=1, issued_at=issued_at)
     aborted = RankState(0, (task,), host="a", ending=Ending(9.0, signal="SIGABRT", native_thread=True))
     assert verdict(aborted, RankState(1, host="a"), RankState(2, host=host), size=size).culprits == culprits
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        Ending(8.0, signal="SIGTERM"),
+        Ending(8.0, 1, stack=(Frame("/job/train.py", 9),)),
+        Ending(8.0, 1, raised=Raised("RuntimeError", "DataLoader timed out"), stack=(Frame("/job/train.py", 9),)),
+    ],
+    ids=["a signal", "an exit", "a timeout of another kind"],
+)
+def test_rank_that_ends_in_a_call_which_all_have_made_has_died(ending):
+    call = {"state": State.STARTED, "stream": 1, "holds_stream": True, "awaited_at": 0.0}
+    states = (
+        RankState(rank, (CommTask(rank, "all_reduce", WORLD, 1, **call),), ending=ending if rank == 1 else None)
+        for rank in range(3)
+    )
+    found = verdict(*states)
+    assert (found.cause, found.culprits, found.proven) == ("died", (1,), True)

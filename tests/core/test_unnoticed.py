@@ -34,6 +34,23 @@ def test_scripts_own_modules_and_the_standard_ones_never_hide_each_other(tmp_pat
     assert run.out.split() == ["json", "tokenize"]
 
 
+def test_framework_may_be_imported_lazily_and_beside_a_finder_that_asks_all_others(tmp_path):
+    script = """if True:
+        import importlib.util as util, sys
+        class Asking:
+            def find_spec(self, name, path, target=None):
+                return next(filter(None, (one.find_spec(name, path) for one in sys.meta_path if one is not self)), None)
+        sys.meta_path.insert(0, asking := Asking())
+        spec = util.find_spec("toy")
+        sys.meta_path.remove(asking)
+        spec.loader = util.LazyLoader(spec.loader)
+        toy = sys.modules["toy"] = util.module_from_spec(spec)
+        spec.loader.exec_module(toy)
+        toy.init()
+    """
+    assert_healthy(watch(tmp_path, [sys.executable, "-c", script], env=toys.env()))
+
+
 def test_recorder_uses_no_function_that_the_job_has_patched_and_no_descriptor_that_it_has_closed(tmp_path):
     body = """
         import contextlib, faulthandler

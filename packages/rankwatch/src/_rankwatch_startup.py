@@ -77,9 +77,10 @@ class _Trigger:
 
     def __init__(self, packages: "list[str]") -> None:
         self._packages = packages
+        self._is_asking = False
 
     def find_spec(self, name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
-        spec = self._find(name) if name in self._packages else None
+        spec = self._find(name) if name in self._packages and not self._is_asking else None
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
         return spec
@@ -93,7 +94,11 @@ class _Trigger:
 
     def _find(self, name: str) -> "ModuleSpec | None":
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        return next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        self._is_asking = True  # another finder may ask all the others too
+        try:
+            return next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
+        finally:
+            self._is_asking = False
 
 
 class _Loader:
@@ -107,8 +112,10 @@ class _Loader:
     def create_module(self, spec: "Any") -> "Any":
         """Here, and not in the finder: a mere probe must cost nothing, and finders run under the import lock."""
         found = self._trigger.fire(spec.name)
-        spec.loader = found.loader if found else self._loader
-        return spec.loader.create_module(spec)
+        self._loader = found.loader if found else self._loader
+        if spec.loader is self:  # or else a LazyLoader holds this one
+            spec.loader = self._loader
+        return self._loader.create_module(spec)
 
 
 def _attach() -> None:

@@ -12,8 +12,8 @@ _SHORTEST = 6
 """A shorter value would match ordinary words and numbers."""
 _WORDS = r"TOKEN|SECRET|PASSWORD|PASSWD|PASS|PASSPHRASE|KEY|CREDENTIALS?|AUTH|COOKIE|SIGNATURE|DSN|WEBHOOK"
 _NAME = re.compile(rf"({_WORDS}|_PWD|_PAT)(_|\d*$)", re.IGNORECASE)
-_USER = re.compile(r"(?<=://)[^\s/'\"{}]{1,512}(?=@)")
-_PARAMETER = re.compile(rf"([?&;][\w.-]{{0,32}}?(?:{_WORDS}|sig|pwd)=)[^\s&;'\"{{}}\\]+", re.IGNORECASE)
+_USER = re.compile(r"(?<=://)(?:[^\s/'\"{}]{1,512}|[\w.%-]{0,128}:(?!\d+/)[^\s'\"{}]{1,512})(?=@)")
+_PARAMETER = re.compile(rf"([?&][\w.-]{{0,32}}?(?:{_WORDS}|sig|pwd|jwt)=)[^\s&;'\"{{}}\\]+", re.IGNORECASE)
 
 
 def mask(text: str) -> str:
@@ -23,4 +23,4 @@ def mask(text: str) -> str:
     for secret in sorted({line.strip() for value in values for line in value.splitlines()}, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, MASK)
-    return _PARAMETER.sub(rf"\1{MASK}", _USER.sub(MASK, text)) if "://" in text else text
+    return _PARAMETER.sub(rf"\1{MASK}", _USER.sub(MASK, text))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _GENERATED = re.compile(r"^<|/torchinductor[^/]*/|/\w\w/c[a-z2-7]{51}\.py$")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 _FRAMEWORK = re.compile(r"/(site|dist)-packages/(torch|paddle)/")
+_TIMEOUT = re.compile(r"timed?[ _-]?out|deadline|watchdog|gave up|giving up", re.IGNORECASE)
 _OURS = re.compile(r"/(src|site-packages|dist-packages)/(rankwatch(_torch|_paddle)?/|_rankwatch_startup\.py$)")
 
 
@@ -48,6 +49,15 @@ class Raised:
     message: str = ""
     stack: Stack = ()
     from_comm: bool = False
+
+    @property
+    def speaks_of_a_timeout(self) -> bool:
+        return _TIMEOUT.search(str(self)) is not None
+
+    def cut_to(self, message: str) -> Raised:
+        """With less of its message, and still the same to the rules."""
+        cut = replace(self, message=message)
+        return cut if cut.speaks_of_a_timeout == self.speaks_of_a_timeout else replace(cut, message=f"{message}timeout")
 
     def __str__(self) -> str:
         first_line = self.message.strip().partition("\n")[0]

@@ -48,7 +48,7 @@ def _got_over(state: RankState, task: CommTask, left_at: float) -> bool:
 
 
 def _leavers(snapshot: Snapshot, task: CommTask, missing: Iterable[int]) -> dict[int, float]:
-    return {peer: at for peer in missing if (at := _left_at(snapshot.ranks[peer], task)) is not None}
+    return {peer: at for peer in missing if (at := _left_at(snapshot, snapshot.ranks[peer], task)) is not None}
 
 
 def _is_needed(task: CommTask) -> bool:
@@ -59,7 +59,7 @@ def _is_needed(task: CommTask) -> bool:
     return bool(waited) and not task.timed and not waits.is_listener(task)
 
 
-def _left_at(state: RankState, task: CommTask) -> float | None:
+def _left_at(snapshot: Snapshot, state: RankState, task: CommTask) -> float | None:
     """When a rank left the task's group of its own accord."""
     assert task.group
     at = state.closed.get(task.group.key, state.ending.at if state.ending and not state.ending.abnormal else None)
@@ -69,7 +69,7 @@ def _left_at(state: RankState, task: CommTask) -> float | None:
         return None
     handling = state.tasks[-1].handling if state.tasks and state.tasks[-1].op == "destroy" else None
     ending = Ending(at, raised=handling, stack=handling.stack) if handling else state.ending
-    return None if ending and deadlines.given_up(state, ending) else at
+    return None if ending and deadlines.given_up(snapshot, state, ending) else at
 
 
 def _as_siblings_did(snapshot: Snapshot, task: CommTask) -> set[bool]:

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import re
-
 from rankwatch.diagnose import waits
-from rankwatch.snapshot import Ending, RankState
+from rankwatch.snapshot import Ending, RankState, Snapshot
 from rankwatch.task import CommTask, State
 
 _SHORTEST = 2.0
 """No job's deadline is shorter, and an ordinary wait seldom is as long."""
-_TIMEOUT = re.compile(r"timed?[ _-]?out|deadline|watchdog|gave up|giving up", re.IGNORECASE)
+_TIDYING = 10.0
 
 
-def given_up(state: RankState, ending: Ending) -> CommTask | None:
+def given_up(snapshot: Snapshot, state: RankState, ending: Ending) -> CommTask | None:
     """The task that a rank had long waited for, if it then ended itself. A crash or a kill is no such end."""
-    tasks = (*state.history.unfinished, *_cut_short(state))
-    return next((task for task in tasks if _is_long(task, ending) and _is_over_it(task, ending)), None)
+    tasks = (*state.history.unfinished, *_cut_short(state, ending))
+    return next((task for task in tasks if _is_long(task, ending) and _is_over_it(snapshot, task, ending)), None)
 
 
-def _cut_short(state: RankState) -> list[CommTask]:
-    """Its last call, if a signal handler has raised in the wait for that."""
+def _cut_short(state: RankState, ending: Ending) -> list[CommTask]:
+    """Its last call, if a signal handler has just raised in the wait for that."""
     calls = [task for task in state.tasks[-4:] if task.op != "destroy"]
-    return [task for task in calls[-1:] if task.state is State.UNOBSERVED]
+    return [task for task in calls[-1:] if task.state is State.UNOBSERVED and ending.at - task.changed_at < _TIDYING]
 
 
 def _is_long(task: CommTask, ending: Ending) -> bool:
@@ -30,16 +28,21 @@ def _is_long(task: CommTask, ending: Ending) -> bool:
     return task.awaited_at is not None and until - task.awaited_at >= _SHORTEST and not waits.is_listener(task)
 
 
-def _is_over_it(task: CommTask, ending: Ending) -> bool:
+def _is_over_it(snapshot: Snapshot, task: CommTask, ending: Ending) -> bool:
+    on_a_thread = bool(ending.stack) and ending.stack[0].file.endswith("/threading.py")
     if ending.signal or ending.vanished:
-        on_a_thread = bool(ending.stack) and ending.stack[0].file.endswith("/threading.py")
         return ending.by_itself or ending.signal == "SIGALRM" or (ending.signal == "SIGABRT" and on_a_thread)
     raised = ending.raised if ending.raised and ending.raised.type != "SystemExit" else None
-    if (raised and _TIMEOUT.search(str(raised))) or (task.state is State.UNOBSERVED and not task.stream):
+    if task.state is State.UNOBSERVED and not task.stream:
         return True
-    if waits.holds_up(task):
-        return raised is None
-    # It polled the task, and ended in the function that had issued it.
+    # A device's host runs ahead, and may end for reasons of its own. faulthandler's watchdog leaves no stack.
+    if waits.holds_up(task) and (task.blocked or on_a_thread or (ending.abnormal and not ending.stack)):
+        return raised is None or raised.speaks_of_a_timeout
+    # Or else it may have polled the task, which somebody had yet to come to.
+    _, missing, doubtful = waits.roll(snapshot, task)
     last = ending.stack[-1] if ending.stack else None
-    is_there = last is not None and any((one.file, one.function) == (last.file, last.function) for one in task.stack)
-    return is_there and last is not None and last.is_user and ending.abnormal and not (task.is_message or task.stream)
+    if last is None or not last.is_user or not (missing or doubtful or waits.not_started(snapshot, task)):
+        return False
+    is_there = any((one.file, one.function) == (last.file, last.function) for one in task.stack)
+    is_polled = is_there and ending.abnormal and not (task.is_message or task.stream)
+    return is_polled or (raised is not None and raised.speaks_of_a_timeout)

@@ -30,9 +30,9 @@ def _is_sender(task: CommTask) -> bool:
 
 
 def _reuses_a_buffer(snapshot: Snapshot, task: CommTask) -> bool:
-    """Whether the line has received into a buffer of this size before, or may have before its journal begins."""
+    """Whether it has received this size from the root before, or may have before its journal begins."""
     earlier = snapshot.ranks[task.rank].history.numbered[task.channel]  # type: ignore[index]
-    same = (one for seq, one in earlier.items() if seq < task.seq and one.stack == task.stack)
+    same = (one for seq, one in earlier.items() if seq < task.seq and (one.op, one.root) == (task.op, task.root))
     return any(one.count == task.count for one in same) or 1 not in earlier
 
 

@@ -58,7 +58,9 @@ def _job(snapshot: Snapshot) -> _Job:
         sum(state.told_to_end_at is not None for state in states),
         min((ending.at for _, ending in ended), default=math.inf),
         sorted(
-            e.at for state, e in ended if (e.raised and e.raised.type == "CommTimeout") or deadlines.given_up(state, e)
+            e.at
+            for state, e in ended
+            if (e.raised and e.raised.type == "CommTimeout") or deadlines.given_up(snapshot, state, e)
         ),
         sorted(e.at for state, e in ended if e.signal in _CRASHES and not e.native_thread and not state.history.failed),
     )
@@ -104,7 +106,8 @@ def _were_spare(snapshot: Snapshot, stopped: Ranks) -> bool:
         )
         if not is_polite and not all(state.ending or _has_left(state) for state in others):
             return False
-    return not _any_needed(snapshot, stopped)
+    are_elsewhere = per_object(stopped.isdisjoint)
+    return all(are_elsewhere(waits.members(snapshot, task)) for state in others for task in waits.unresolved(state))
 
 
 def _has_left(state: RankState) -> bool:
@@ -158,7 +161,7 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
         return not _singled_out(snapshot, state, state.told_to_end_at)
     if ending.raised and device_error(ending.raised.message):
         return False
-    if _swept_up(snapshot, ending) or deadlines.given_up(state, ending):
+    if _swept_up(snapshot, ending) or deadlines.given_up(snapshot, state, ending):
         return True
     # Ray ends a worker from its main thread, with status 1, while the job's own thread is still waiting.
     if (

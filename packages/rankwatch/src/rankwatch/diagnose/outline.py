@@ -5,6 +5,7 @@ Each line keeps its number, keywords and punctuation. Names, numbers, strings an
 
 from __future__ import annotations
 
+import contextlib
 import io
 import keyword
 import re
@@ -24,9 +25,8 @@ _Position = tuple[int, int]
 def of(text: str, kept: Container[int]) -> str:
     """The outline, in which the lines with these numbers stand whole."""
     lines = text.split("\n")
-    if source.parses(text):
-        outline = "\n".join(_outline(text, lines, kept))
-        if source.parses(outline):
+    with contextlib.suppress(SyntaxError, tokenize.TokenError):
+        if source.parses(text) and source.parses(outline := "\n".join(_outline(text, lines, kept))):
             return outline
     # It must not parse either, or the rules would read more in it than they did in the file.
     return "\n".join(line if number in kept else "" for number, line in enumerate(lines, 1)) + "\n)"
@@ -68,7 +68,7 @@ def _replacements(text: str) -> Iterator[tuple[_Position, _Position, list[str]]]
         elif kind == "NAME" and token.string not in _KEPT and not conditions.is_telling(token.string):
             yield token.start, token.end, [NAME]
         elif kind in ("NUMBER", "COMMENT"):
-            yield token.start, token.end, ["0" if kind == "NUMBER" else ""]
+            yield token.start, token.end, ["" if kind == "COMMENT" else "0j" if token.string[-1] in "jJ" else "0."]
 
 
 def _empty(string: tokenize.TokenInfo, last: int) -> list[str]:
@@ -77,6 +77,6 @@ def _empty(string: tokenize.TokenInfo, last: int) -> list[str]:
     assert begins
     prefix, quote = re.sub("[ftFT]", "", begins[1]), begins[2]
     if first == last:
-        return [prefix + quote * 2]
+        return [prefix + quote * 2 + " "]  # two in a row would read as three quotes
     between = "\\" if len(quote) == 1 else ""
     return [prefix + quote + between, *[between] * (last - first - 1), quote]

@@ -94,9 +94,9 @@ def _gap(snapshot: Snapshot, task: CommTask) -> str:
     return "This group carries calls that rankwatch cannot count."
 
 
-def _failed(state: RankState) -> tuple[CommTask, ...]:
+def _failed(snapshot: Snapshot, state: RankState) -> tuple[CommTask, ...]:
     """Its tasks that failed, or the one that it gave up on."""
-    task = state.ending and deadlines.given_up(state, state.ending)
+    task = state.ending and deadlines.given_up(snapshot, state, state.ending)
     return state.history.failed or ((task,) if task else ())
 
 
@@ -107,16 +107,16 @@ def _victims_only(snapshot: Snapshot) -> Verdict | None:
         (ending.at, state.rank, ending.raised, ending.stack)
         for state in snapshot.ranks.values()
         if (ending := state.ending) and ending.abnormal and ending.at < first_told
-        if ending.signal == "SIGABRT" or (ending.raised and ending.raised.from_comm) or _failed(state)
+        if ending.signal == "SIGABRT" or (ending.raised and ending.raised.from_comm) or _failed(snapshot, state)
     ]
     if not victims:
         return None
     since, rank, raised, stack = min(victims, key=lambda victim: victim[:2])
     state = snapshot.ranks[rank]
-    tasks = (*_failed(state), *state.history.unfinished)[:1]
+    tasks = (*_failed(snapshot, state), *state.history.unfinished)[:1]
     deed = (
         "gave up waiting"
-        if state.ending and deadlines.given_up(state, state.ending)
+        if state.ending and deadlines.given_up(snapshot, state, state.ending)
         else "ended on a communication error"
     )
     absent = [peer for task in tasks for peer in waits.missing(snapshot, task)]

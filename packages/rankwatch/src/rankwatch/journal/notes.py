@@ -133,15 +133,15 @@ class NotesWriter:
         self.size = files.write(self._path, line, files.APPEND)
 
 
-def without_messages(data: bytes, is_needed: Callable[[Raised], bool]) -> bytes:
-    """The notes, in which an exception keeps its message only if that is needed."""
+def without_messages(data: bytes, shown: Callable[[Raised], str]) -> bytes:
+    """The notes, in which an exception keeps only the part of its message that is shown."""
 
     def cut(line: bytes) -> bytes:
         try:
             note = layout.unpack_note(line.strip())
             raised = note.get("handling") or note["raised"]
-            if not is_needed(Raised(raised["type"], raised["message"])):
-                raised["message"] = ""
+            whole = Raised(raised["type"], raised["message"])
+            raised["message"] = whole.cut_to(shown(whole)).message
         except (ValueError, LookupError, TypeError, AttributeError):
             return b"?" * (len(line) - 1) + b"\n"
         return layout.pack_note(note)[:-1].ljust(len(line) - 1) + b"\n"  # the ring says how long the notes are

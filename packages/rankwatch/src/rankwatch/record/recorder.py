@@ -153,7 +153,7 @@ class Recorder:
             return False
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
         if any(code.co_name in _NOT_RESUMABLE and code.co_filename == __file__ for code in codes) and self.enabled:
-            self.give_up(error if isinstance(error, Exception) else None)
+            self.give_up(error)
         with ignoring(Exception):
             for record, thread in self.writer.waits() if self.writer and self.enabled else ():
                 if thread == threading.get_ident():

@@ -23,13 +23,13 @@ _BEGINNING = 40
 def for_storage(finding: Finding, reports: Sequence[Report]) -> Finding:
     shown = _shown_lines(finding.verdict, reports)
     sources = {file: _outline(text, shown) for file, text in finding.evidence.sources.items()}
-    is_shown = _Mentions(finding.verdict)
+    mentioned = _Mentions(finding.verdict)
     journals: dict[str, Iterable[bytes]] = {}
     for name, parts in finding.journals.items():
         if name.endswith(spool.NOTES):
-            journals[name] = [notes.without_messages(b"".join(parts), is_shown)]
+            journals[name] = [notes.without_messages(b"".join(parts), mentioned)]
         else:
-            journals[name] = parts.without_details(is_shown) if isinstance(parts, testimony.Packed) else parts
+            journals[name] = parts.without_details(mentioned) if isinstance(parts, testimony.Packed) else parts
     return replace(finding, evidence=replace(finding.evidence, sources=sources), journals=journals)
 
 
@@ -46,10 +46,14 @@ def _outline(text: str, shown: set[str]) -> str:
 
 
 class _Mentions:
-    """Says whether a verdict shows an exception."""
+    """Gives the part of an exception's message that a verdict shows."""
 
     def __init__(self, verdict: Verdict) -> None:
         self._text = "\n".join([verdict.summary, *(detail.title for detail in verdict.details)])
 
-    def __call__(self, raised: Raised) -> bool:
-        return str(raised)[:_BEGINNING] in self._text
+    def __call__(self, raised: Raised) -> str:
+        text, start = str(raised), len(raised.type) + len(": ")
+        if text[:_BEGINNING] not in self._text:
+            return ""
+        end = next(end for end in range(len(text), 0, -1) if text[:end] in self._text)
+        return text[start:end] + "...." * (end < len(text))  # so that it is shortened as before

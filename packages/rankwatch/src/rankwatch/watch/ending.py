@@ -19,11 +19,21 @@ def runs_other_worlds(watchdog: Watchdog, faulty: Collection[Case]) -> bool:
     broken = (case for case in watchdog.cases if case in faulty or case.attempt.verdict.proven)
     lost = {seat.process for case in broken for seat in case.seats.values() if not seat.moved_on}
     pids, launches = {process.info.pid for process in lost}, {process.info.launch for process in lost}
+    launchers = _ancestors(lost)  # a scheduler may have given them a rank
     return any(
-        bool(process.reader.notes.joins) or (process.info.rank is not None and process.info.launch not in launches)
+        bool(process.reader.notes.joins)
+        or (process.info.rank is not None and process.info.launch not in launches and process.info.pid not in launchers)
         for process in watchdog.roster.processes.values()
         if process not in lost and process.info.parent not in pids and process.is_running
     )
+
+
+def _ancestors(ranks: Iterable[Watched]) -> set[int]:
+    found = set()
+    for parent in {rank.info.parent for rank in ranks}:
+        with contextlib.suppress(psutil.Error):
+            found |= {parent, *(process.pid for process in psutil.Process(parent).parents())}
+    return found
 
 
 class WorldEnder:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 PREFIX = "rankwatch-"
+_TEXT = "report.txt"
 _BEGINNINGS = {
     "run.json": re.compile(rb'\{\s*"attempt": "\d*",\s*"spool": '),
     "verdict.json": re.compile(rb'\{\s*"format": \d+,\s*"cause": '),
@@ -26,9 +27,16 @@ def is_ours(path: Path, kind: str) -> bool:
 def to_write(path: Path, kind: str = "") -> Path:
     """The path, or one beside it if the user's file is there. `kind` is its name without an attempt's number."""
     kind = kind or path.name
-    if not (path.exists() or path.is_symlink()) or (is_ours(path, kind) if kind in _BEGINNINGS else _is_a_copy(path)):
-        return path
-    return path.with_name(PREFIX + path.name)
+    while (path.exists() or path.is_symlink()) and not _may_replace(path, kind):
+        path = path.with_name(PREFIX + path.name)
+    return path
+
+
+def _may_replace(path: Path, kind: str) -> bool:
+    """A saved or annotated `rankwatch analyze` begins as report.txt does."""
+    if kind == _TEXT and path.name.endswith(kind):
+        return _is_a_copy(path, kind) or any(_are_equal(path, one) for one in path.parent.glob("report-*.txt"))
+    return is_ours(path, kind) if kind in _BEGINNINGS else _is_a_copy(path, kind)
 
 
 def to_read(path: Path) -> Path:
@@ -36,12 +44,14 @@ def to_read(path: Path) -> Path:
     return beside if beside.is_file() and not is_ours(path, path.name) else path
 
 
-def _is_a_copy(path: Path) -> bool:
+def _is_a_copy(path: Path, kind: str) -> bool:
     """A plugin's report is known by the copy that is kept with its attempt's evidence."""
-    name = re.sub(r"-\d+$", "", path.stem) + path.suffix
-    copies = path.parent.glob(f"attempts/*/{glob.escape(name)}")
-    return path.is_file() and any(copy.read_bytes() == path.read_bytes() for copy in copies)
+    return any(_are_equal(path, copy) for copy in path.parent.glob(f"attempts/*/{glob.escape(kind)}"))
+
+
+def _are_equal(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and one.read_bytes() == other.read_bytes()
 
 
 def needs_a_copy(name: str) -> bool:
-    return name not in _BEGINNINGS
+    return name == _TEXT or name not in _BEGINNINGS

@@ -78,7 +78,7 @@ class _Interruption:
     def due(self) -> int:
         """The signal over which the job is to be ended now, or 0. Ranks that wait for nothing may be saving."""
         if time.monotonic() >= self._deadline:
-            if self._watcher.has_blocked_ranks:
+            if self._watcher.has_blocked_ranks and self._watcher.has_a_fault:
                 return self._number
             self._deadline = math.inf
         if self._deadline == math.inf and self._watcher.hang is None:

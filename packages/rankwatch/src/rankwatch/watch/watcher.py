@@ -59,6 +59,8 @@ class Watcher:
         self.wants_end = False
         self.hang: Verdict | None = None
         """The reported fault for which ranks wait."""
+        self.has_a_fault = False
+        """A reported fault has not been withdrawn."""
         self.has_blocked_ranks = False
         """A live rank of its own stands still in a call."""
         self.keeps_journals = False
@@ -205,6 +207,7 @@ class Watcher:
         hangs = [case.attempt.announced for case in live if case.attempt.has_waiting_ranks]
         hangs += [ruling.verdict] if ruling.is_hung else []
         self.hang = max((one for one in hangs if one and one.is_fault), key=lambda one: one.proven, default=None)
+        self.has_a_fault = any(one and one.is_fault for one in (ruling.verdict, *(c.attempt.verdict for c in live)))
         self.has_blocked_ranks = any(case.has_blocked_ranks for case in self.watchdog.cases if not case.closed)
         if self._options.kill:
             self._end_what_is_faulty(live, ruling, now)

@@ -161,7 +161,7 @@ class Courier:
         member = self._member
         for number, parcel in self.outbox.parcels.items() if member.board and member.board.is_closed else ():
             if parcel.has_details:
-                bare = structs.replace(parcel, body=detail.without_details(parcel.body, lambda _: False))
+                bare = structs.replace(parcel, body=detail.without_details(parcel.body, lambda _: ""))
                 self._exchange.put(f"{member.run}/parcels/{self._name}-{number}", messages.encode(bare))
 
     def _is_in_a_hurry(self) -> bool:

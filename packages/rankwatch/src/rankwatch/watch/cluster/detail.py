@@ -188,13 +188,13 @@ class Unpacker:
         return self._members[runs]
 
 
-def without_details(data: bytes, is_needed: Callable[[Raised], bool]) -> bytes:
-    """A body with no source code, in which an exception keeps its message only if that is needed. Raises Damaged."""
+def without_details(data: bytes, shown: Callable[[Raised], str]) -> bytes:
+    """A body with no source code, in which an exception keeps what is shown of its message. Raises Damaged."""
     body = messages.decode(data, _Body)
     body.sources = {}
     for task in (task for rank in body.ranks for task in rank.tasks):
-        if task.handling and not is_needed(task.handling):
-            task.handling = replace(task.handling, message="")
+        if task.handling:
+            task.handling = task.handling.cut_to(shown(task.handling))
     return messages.encode(body)
 
 

@@ -81,7 +81,7 @@ def detail(snapshot: Snapshot, deep: Collection[int], *, timed: bool, is_stall: 
 def _without_messages(state: RankState) -> RankState:
     if not any(task.handling for task in state.tasks):
         return state
-    tasks = (replace(t, handling=replace(t.handling, message="")) if t.handling else t for t in state.tasks)
+    tasks = (replace(t, handling=t.handling.cut_to("")) if t.handling else t for t in state.tasks)
     return replace(state, tasks=tuple(tasks))
 
 

@@ -56,11 +56,11 @@ class Packed:
     def __iter__(self) -> Iterator[bytes]:
         yield messages.encode(self.testimony)
 
-    def without_details(self, is_needed: Callable[[Raised], bool]) -> Packed:
+    def without_details(self, shown: Callable[[Raised], str]) -> Packed:
         def cut(one: Statement) -> Statement:
             with contextlib.suppress(Damaged):
                 if one.parcel and one.parcel.has_details:
-                    body = without_details(one.parcel.body, is_needed)
+                    body = without_details(one.parcel.body, shown)
                     return structs.replace(one, parcel=structs.replace(one.parcel, body=body))
             return one
 
