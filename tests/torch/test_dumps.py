@@ -3,11 +3,14 @@
 import json
 from pathlib import Path
 
+import pytest
+import torch
 from watched import forked, rankwatch, unwatched
 
 JOB = Path(__file__).parent / "jobs" / "dumped.py"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its gloo ignores the timeout that this job gives one call")
 def test_real_dumps_of_wrapped_buffers_give_the_verdict_in_both_forms(tmp_path):
     assert unwatched(tmp_path, forked(3, JOB), env={"TORCH_FR_BUFFER_SIZE": "16"}).status == 0
     verdicts = {

@@ -91,7 +91,8 @@ def test_group_made_by_hand_is_known_to_c10d_until_it_is_destroyed(world):
 
 def test_default_store_is_the_worlds(world):
     private.default_store().set("key", "value")
-    assert private.is_imported() and world.get_group_store().get("key") == b"value"
+    store = world.get_group_store() if hasattr(world, "get_group_store") else private.c10d._world.pg_map[world][1]
+    assert private.is_imported() and store.get("key") == b"value"
 
 
 def test_kernel_sees_calls_until_it_is_removed():

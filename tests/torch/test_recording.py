@@ -30,7 +30,8 @@ def timeless(task):
 
 def record_with(scratch, scenario, choice):
     scratch.mkdir()
-    run = watch(scratch, forked(2, JOB, scenario), env={"RANKWATCH_RECORDER": choice})
+    env = {"RANKWATCH_RECORDER": choice, "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # its workers would outlive the ranks
+    run = watch(scratch, forked(2, JOB, scenario), env=env)
     assert_healthy(run)
     first, *tasks, last = tasks_of(run, rank=1)
     assert (first.op, last.op) == ("init", "destroy")

@@ -14,7 +14,7 @@ import weakref
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from scenario import play
+from scenario import allow_fake_calls, play
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
@@ -84,6 +84,7 @@ def compiled(rank):
 def nothing_is_sent(rank):
     from torch._subclasses import FakeTensorMode
 
+    allow_fake_calls()
     dist.all_reduce(torch.ones(1, device="meta"))
     with FakeTensorMode():
         dist.all_reduce(torch.ones(1))

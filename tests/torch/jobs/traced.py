@@ -4,10 +4,12 @@ import sys
 
 import torch
 import torch.distributed as dist
+from scenario import allow_fake_calls
 from torch._subclasses import FakeTensorMode
 from torch.distributed import _functional_collectives as functional
 from torch.profiler import ExecutionTraceObserver, profile
 
+allow_fake_calls()
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 pair = dist.new_group([0, 2])

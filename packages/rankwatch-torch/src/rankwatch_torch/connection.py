@@ -33,7 +33,7 @@ _OPTIONS = {
     "barrier": "BarrierOptions",
 }
 _UNUSED_TAG = 1 << 30
-_GLOO_MAY_ONLY_SUM = torch.__version__ < "2.11"
+GLOO_MAY_ONLY_SUM = torch.__version__ < "2.11"
 """On 2.8 gloo's reduce_scatter sums, whatever the reduce op. On 2.11 it does not."""
 
 
@@ -164,7 +164,7 @@ class TorchConnection(Connection):
         output, input = _flat(output, request), _flat(input, request)
         if op == "all_to_all":
             return private.all_to_all(group, output, input, request.recv_splits, request.send_splits, options)
-        if op == "reduce_scatter" and _GLOO_MAY_ONLY_SUM and not on_nccl and request.reduce_op != "sum":
+        if op == "reduce_scatter" and GLOO_MAY_ONLY_SUM and not on_nccl and request.reduce_op != "sum":
             whole, options = input.clone(), _options("all_reduce", request.reduce_op, -1, False, timeout)
             return _CopyAfter(group.allreduce([whole], options), output, whole.tensor_split(self._size)[self._rank])
         return (private.all_gather if op == "all_gather" else private.reduce_scatter)(group, output, input, options)

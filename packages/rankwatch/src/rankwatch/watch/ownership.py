@@ -35,7 +35,8 @@ def to_write(path: Path, kind: str = "") -> Path:
 def _may_replace(path: Path, kind: str) -> bool:
     """A saved or annotated `rankwatch analyze` begins as report.txt does."""
     if kind == _TEXT and path.name.endswith(kind):
-        return _is_a_copy(path, kind) or any(_are_equal(path, one) for one in path.parent.glob("report-*.txt"))
+        numbered = (one for one in path.parent.glob("report-*.txt") if is_ours(one, kind))
+        return _is_a_copy(path, kind) or any(_are_equal(path, one) for one in numbered)
     return is_ours(path, kind) if kind in _BEGINNINGS else _is_a_copy(path, kind)
 
 
