@@ -85,11 +85,11 @@ def healthy(rank):
         tags_are_ignored,
         batch_receives_first,
         each_replay_counts_once,
-        one_rank_estimates_a_call,
         groups_in_another_order_on_two_streams,
         batch_overtakes_a_single_message,
         waits_that_do_not_exist,
         connected_by_hand,
+        one_rank_estimates_a_call,  # last, as torch 2.8 can make no communicator after it
     ):
         connected(None)
         part(rank)
