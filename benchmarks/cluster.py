@@ -18,13 +18,13 @@ from cluster_files import write_run
 from cluster_simulation import SCENARIOS, simulate
 
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster import messages, triage
 from rankwatch.watch.cluster.attempts import SharedWorlds
 from rankwatch.watch.cluster.collector import Collector
 from rankwatch.watch.cluster.judge import Judge
 from rankwatch.watch.cluster.shared_folder import SharedFolder
-from rankwatch.watch.folder import Run
+from rankwatch.watch.storage.archive import Archive
+from rankwatch.watch.storage.folder import Run
 
 SIZES = (1_664, 16_384)
 FAULTS = ("skip_dp", "mismatch_default", "killed_all_fail", "stalled_chains", "order_device", "transport", "busy")

@@ -9,8 +9,8 @@ import pytest
 from watched import rankwatch
 
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch import stored
-from rankwatch.watch.folder import LARGEST, UnreadableError
+from rankwatch.watch.storage import stored
+from rankwatch.watch.storage.folder import LARGEST, UnreadableError
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
 CONTRACT = ("format", "cause", "proven", "final", "culprits", "summary", "sites", "coverage")

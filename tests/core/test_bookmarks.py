@@ -9,8 +9,8 @@ import toys
 from watched import KILL, environment, rankwatch, watch
 
 from rankwatch import Bookmark, Call, Explanation, RankState, Snapshot, Verdict, hookimpl
-from rankwatch.diagnose.judge import judge
-from rankwatch.diagnose.waits import idle_for
+from rankwatch.diagnose.engine import judge
+from rankwatch.diagnose.wait_graph import idle_for
 from rankwatch.journal import layout, questions
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import IN_RANKS, TOOLS, Plugins

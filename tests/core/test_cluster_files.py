@@ -9,14 +9,14 @@ from cluster_simulation import SCENARIOS, simulate
 from simulation import RULES
 
 from rankwatch import Ending, Raised
-from rankwatch.watch import stored
-from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import Collector
 from rankwatch.watch.cluster.detail import Detail, Packer, Unpacker
 from rankwatch.watch.cluster.judge import Judge
 from rankwatch.watch.cluster.shared_folder import SharedFolder
-from rankwatch.watch.folder import Run, UnreadableError
+from rankwatch.watch.storage import stored
+from rankwatch.watch.storage.archive import Archive
+from rankwatch.watch.storage.folder import Run, UnreadableError
 
 
 def judged(folder, now):

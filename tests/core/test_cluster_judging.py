@@ -15,7 +15,6 @@ from simulation import RULES
 
 from rankwatch.snapshot import RankState
 from rankwatch.verdict import Coverage, Verdict
-from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster import membership, messages
 from rankwatch.watch.cluster.attempts import SharedWorlds
 from rankwatch.watch.cluster.collector import Collector, Node
@@ -25,7 +24,8 @@ from rankwatch.watch.cluster.messages import Brief, Part, Ruling, Summary
 from rankwatch.watch.cluster.onlooker import Onlooker
 from rankwatch.watch.cluster.shared_folder import SharedFolder
 from rankwatch.watch.evidence import Evidence, Finding
-from rankwatch.watch.folder import Run
+from rankwatch.watch.storage.archive import Archive
+from rankwatch.watch.storage.folder import Run
 
 
 def part(number, rank, now=10.0, *, rendezvous="port", size=2, began_at=0.0, **fields):

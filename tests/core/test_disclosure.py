@@ -18,7 +18,7 @@ from watched import KILL, RANKWATCH, SUPPORT, assert_fault, rankwatch, watch
 from rankwatch import Frame
 from rankwatch.diagnose import outline, source
 from rankwatch.redaction import mask
-from rankwatch.watch.permissions import make_folders
+from rankwatch.watch.storage.permissions import make_folders
 
 HAS_SECRETS = (
     'API_KEY = "hidden-in-source"  # hidden-in-comment\n'

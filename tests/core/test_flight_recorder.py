@@ -11,10 +11,10 @@ import pytest
 from flights import DAY, START, job, write
 from watched import rankwatch
 
-from rankwatch.foreign import loading
+from rankwatch.flight_recorder import loading
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch import stored
-from rankwatch.watch.folder import UnreadableError
+from rankwatch.watch.storage import stored
+from rankwatch.watch.storage.folder import UnreadableError
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "data" / "flight-recorder"
 PLUGINS = Plugins(TOOLS, pytest.fail).load()

@@ -16,7 +16,7 @@ from simulation import RULES
 
 from rankwatch import CommTask, Ending, Frame, GroupInfo, Raised, RankState, Snapshot, State, ThreadStack, Verdict
 from rankwatch.diagnose import stragglers
-from rankwatch.diagnose.judge import judge
+from rankwatch.diagnose.engine import judge
 from rankwatch.hookspecs import Report
 from rankwatch.report.html import page
 from rankwatch.snapshot import SilentNode, Timings

@@ -4,7 +4,7 @@ import pytest
 from simulation import RULES
 
 from rankwatch import CommTask, Ending, Frame, GroupInfo, Raised, RankState, Snapshot, State
-from rankwatch.diagnose.judge import judge
+from rankwatch.diagnose.engine import judge
 
 WORLD, PAIR = GroupInfo("default", (0, 1, 2)), GroupInfo("pair", (0, 1))
 

@@ -4,7 +4,7 @@ import pytest
 from cluster_simulation import SCENARIOS, simulate
 from simulation import RULES
 
-from rankwatch.diagnose.judge import judge
+from rankwatch.diagnose.engine import judge
 
 
 @pytest.mark.parametrize("size", [64, 256])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rankwatch.backend import Offer
 from rankwatch.comm import catalog
-from rankwatch.diagnose import judge as judging
+from rankwatch.diagnose import engine
 from rankwatch.journal.spool import warn
 from rankwatch.plugins import IN_RANKS, TOOLS, Plugins
 from rankwatch.report.json import render as render_json
@@ -15,8 +15,8 @@ from rankwatch.report.terminal import render
 from rankwatch.snapshot import Snapshot
 from rankwatch.spawn import start_ranks, wait_for_ranks
 from rankwatch.verdict import Verdict
-from rankwatch.watch import stored
-from rankwatch.watch.folder import UnreadableError
+from rankwatch.watch.storage import stored
+from rankwatch.watch.storage.folder import UnreadableError
 
 __all__ = ["UnreadableError", "examine", "judge", "offer", "render", "render_json", "start_ranks", "wait_for_ranks"]
 
@@ -26,7 +26,7 @@ def judge(snapshot: Snapshot) -> Verdict:
 
     print(render(judge(Snapshot(size=2, ranks=states))))
     """
-    return judging.judge(snapshot, _plugins(TOOLS))
+    return engine.judge(snapshot, _plugins(TOOLS))
 
 
 def examine(path: Path) -> tuple[Verdict, Snapshot]:

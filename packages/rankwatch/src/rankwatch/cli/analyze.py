@@ -10,8 +10,8 @@ from rankwatch.cli import console
 from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import Plugins
 from rankwatch.report import json, terminal
-from rankwatch.watch import stored
-from rankwatch.watch.folder import UnreadableError
+from rankwatch.watch.storage import stored
+from rankwatch.watch.storage.folder import UnreadableError
 from rankwatch.watch.supervise import FAULT_STATUS
 
 RANKWATCH_API = 1

@@ -17,7 +17,7 @@ from rankwatch.plugins import Plugins
 from rankwatch.report import terminal
 from rankwatch.text import printable
 from rankwatch.verdict import Verdict
-from rankwatch.watch.permissions import mode_in
+from rankwatch.watch.storage.permissions import mode_in
 from rankwatch.watch.supervise import supervise
 from rankwatch.watch.watcher import Options, Voice
 

@@ -15,7 +15,7 @@ from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import Plugins
 from rankwatch.report import table
 from rankwatch.watch.cluster.onlooker import Onlooker
-from rankwatch.watch.folder import UnreadableError
+from rankwatch.watch.storage.folder import UnreadableError
 
 RANKWATCH_API = 1
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rankwatch.diagnose import align, deadlines, died, fork, waits, wording
+from rankwatch.diagnose import align, deadlines, died, fork, wait_graph, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.sides import TIE, blame
 from rankwatch.hookspecs import hookimpl
@@ -28,7 +28,11 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     found = []
     for state in snapshot.ranks.values():
         for task in (*state.history.unfinished, *state.history.failed):
-            if _is_needed(task) and waits.settled(state, task) and (missing := waits.roll(snapshot, task).missing):
+            if (
+                _is_needed(task)
+                and wait_graph.settled(state, task)
+                and (missing := wait_graph.roll(snapshot, task).missing)
+            ):
                 if (place := (task.channel, task.seq)) not in first_left:
                     first_left[place] = min(_leavers(snapshot, task, missing).values(), default=None)
                 if (at := first_left[place]) is not None and not _got_over(state, task, at):
@@ -36,7 +40,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not found:
         return None
     since, _, task = min(found, key=lambda entry: entry[:2])
-    left = _leavers(snapshot, task, waits.missing(snapshot, task))
+    left = _leavers(snapshot, task, wait_graph.missing(snapshot, task))
     return _verdict(snapshot, task, sorted(left, key=left.__getitem__), since)
 
 
@@ -56,7 +60,7 @@ def _is_needed(task: CommTask) -> bool:
     if not task.is_message:
         return True
     waited = task.blocked or task.holds_stream or task.state is State.FAILED
-    return bool(waited) and not task.timed and not waits.is_listener(task)
+    return bool(waited) and not task.timed and not wait_graph.is_listener(task)
 
 
 def _left_at(snapshot: Snapshot, state: RankState, task: CommTask) -> float | None:
@@ -87,7 +91,7 @@ def _as_siblings_did(snapshot: Snapshot, task: CommTask) -> set[bool]:
                 twin
                 and twin.group
                 and path(twin.stack) == path(before.stack)
-                and waits.count_peers(twin, waits.members(snapshot, twin)) == size
+                and wait_graph.count_peers(twin, wait_graph.members(snapshot, twin)) == size
             ):
                 made = state.count(channel) >= task.seq
                 if is_apart(twin.group.members) and (made or channel.group in state.closed):

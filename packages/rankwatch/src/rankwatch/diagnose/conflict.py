@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from rankwatch import ops
-from rankwatch.diagnose import align, delivery, fork, source, waits, wording
+from rankwatch.diagnose import align, delivery, fork, source, wait_graph, wording
 from rankwatch.diagnose.sides import TIE, Blame, blame
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
@@ -59,7 +59,9 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
 
 def _comparable(snapshot: Snapshot, channel: Channel) -> bool:
     is_message = channel.destination != ANY
-    return channel.group not in snapshot.uncounted and not (is_message and waits.takes_any_source(snapshot, channel))
+    return channel.group not in snapshot.uncounted and not (
+        is_message and wait_graph.takes_any_source(snapshot, channel)
+    )
 
 
 def _digest(state: RankState, channel: Channel, seq: int) -> int | None:
@@ -67,7 +69,7 @@ def _digest(state: RankState, channel: Channel, seq: int) -> int | None:
     if head and head.seq == seq:
         return head.digest
     task = state.task_at(channel, seq)
-    return task.digest if task and waits.settled(state, task) else None
+    return task.digest if task and wait_graph.settled(state, task) else None
 
 
 def _digests_differ(channel: Channel, states: list[RankState]) -> bool:
@@ -84,7 +86,7 @@ def _places(channel: Channel, states: Sequence[RankState]) -> Iterator[list[Comm
     by_seq: dict[int, list[CommTask]] = {}
     for state in states:
         for seq, task in state.history.numbered.get(channel, {}).items():
-            if waits.settled(state, task):
+            if wait_graph.settled(state, task):
                 by_seq.setdefault(seq, []).append(task)
     return (by_seq[seq] for seq in sorted(by_seq) if len(by_seq[seq]) > 1)
 
@@ -172,7 +174,7 @@ def _conflict(snapshot: Snapshot, channel: Channel, tasks: list[CommTask], since
         culprits=culprits,
         since=since,
         provisional=provisional,
-        waiting=tuple(sorted({*held, *waits.behind(snapshot, involved)})) if held else (),
+        waiting=tuple(sorted({*held, *wait_graph.behind(snapshot, involved)})) if held else (),
         heading=wording.heading(mine),
         calls=wording.rows(tasks),
     )

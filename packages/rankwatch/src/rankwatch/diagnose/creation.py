@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from rankwatch.diagnose import align, fork, source, waits, wording
+from rankwatch.diagnose import align, fork, source, wait_graph, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.sides import TIE, blame
-from rankwatch.diagnose.waits import Ranks
+from rankwatch.diagnose.wait_graph import Ranks
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Snapshot
 from rankwatch.stack import innermost
@@ -29,7 +29,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         task
         for state in snapshot.ranks.values()
         for task in (*state.history.unfinished, *state.history.failed)
-        if task.group and task.group.ordinal is not None and task.channel and waits.settled(state, task)
+        if task.group and task.group.ordinal is not None and task.channel and wait_graph.settled(state, task)
     ]
     if not in_trouble or not _may_clash(snapshot):
         return None
@@ -87,14 +87,14 @@ class _Names:
 
 def _is_lost(snapshot: Snapshot, names: _Names, task: CommTask) -> bool:
     assert task.group
-    if waits.count_peers(task, names.dissenters(task.group, waits.members(snapshot, task))):
+    if wait_graph.count_peers(task, names.dissenters(task.group, wait_graph.members(snapshot, task))):
         return True
     # Two groups of one name overwrite each other's addresses in the store.
     hopeless = task.state is State.FAILED or snapshot.ranks[task.rank].steady_for >= _CONNECTING
     if task.flow != "create" or not hopeless:
         return False
-    _, missing, doubtful = waits.roll(snapshot, task)
-    return not missing and not waits.count_peers(task, doubtful) and names.has_namesake(task.group)
+    _, missing, doubtful = wait_graph.roll(snapshot, task)
+    return not missing and not wait_graph.count_peers(task, doubtful) and names.has_namesake(task.group)
 
 
 def _verdict(snapshot: Snapshot, names: _Names, groups: dict[int, GroupInfo], stuck: list[CommTask]) -> Verdict:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from rankwatch.diagnose import graphs, streams, waits
+from rankwatch.diagnose import graphs, streams, wait_graph
 from rankwatch.diagnose.memo import per_object
-from rankwatch.diagnose.waits import NOBODY, Ranks
+from rankwatch.diagnose.wait_graph import NOBODY, Ranks
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import CommTask
 
@@ -82,8 +82,8 @@ def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
 
 
 def _blocked(snapshot: Snapshot, task: CommTask) -> _Blocked:
-    _, missing, doubtful = waits.roll(snapshot, task)
-    return _Blocked(task, waits.needed(task, missing), NOBODY if doubtful else missing)
+    _, missing, doubtful = wait_graph.roll(snapshot, task)
+    return _Blocked(task, wait_graph.needed(task, missing), NOBODY if doubtful else missing)
 
 
 def blocked_threads(state: RankState) -> list[list[CommTask]]:
@@ -112,11 +112,11 @@ def _may_wait_for_room(task: CommTask) -> bool:
 def by_the_clock(snapshot: Snapshot) -> dict[int, Wait]:
     """Ranks that have long waited for nobody but each other."""
     found: dict[int, Wait] = {}
-    for task in waits.overdue(snapshot):
+    for task in wait_graph.overdue(snapshot):
         state, may_give_up = snapshot.ranks[task.rank], task.timed and not snapshot.timed_out
         is_running = streams.is_connecting(task) or not streams.ahead(snapshot, state, task)
         if is_running and not may_give_up and not streams.not_reached(snapshot, state):
-            add(found, task, (waits.roll(snapshot, task).missing, waits.not_started(snapshot, task)))
+            add(found, task, (wait_graph.roll(snapshot, task).missing, wait_graph.not_started(snapshot, task)))
     return found
 
 

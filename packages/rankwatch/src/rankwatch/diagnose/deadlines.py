@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankwatch.diagnose import waits
+from rankwatch.diagnose import wait_graph
 from rankwatch.snapshot import Ending, RankState, Snapshot
 from rankwatch.task import CommTask, State
 
@@ -25,7 +25,7 @@ def _cut_short(state: RankState, ending: Ending) -> list[CommTask]:
 
 def _is_long(task: CommTask, ending: Ending) -> bool:
     until = min(ending.at, task.changed_at) if task.state is State.UNOBSERVED else ending.at
-    return task.awaited_at is not None and until - task.awaited_at >= _SHORTEST and not waits.is_listener(task)
+    return task.awaited_at is not None and until - task.awaited_at >= _SHORTEST and not wait_graph.is_listener(task)
 
 
 def _is_over_it(snapshot: Snapshot, task: CommTask, ending: Ending) -> bool:
@@ -36,12 +36,12 @@ def _is_over_it(snapshot: Snapshot, task: CommTask, ending: Ending) -> bool:
     if task.state is State.UNOBSERVED and not task.stream:
         return True
     # A device's host runs ahead, and may end for reasons of its own. faulthandler's watchdog leaves no stack.
-    if waits.holds_up(task) and (task.blocked or on_a_thread or (ending.abnormal and not ending.stack)):
+    if wait_graph.holds_up(task) and (task.blocked or on_a_thread or (ending.abnormal and not ending.stack)):
         return raised is None or raised.speaks_of_a_timeout
     # Or else it may have polled the task, which somebody had yet to come to.
-    _, missing, doubtful = waits.roll(snapshot, task)
+    _, missing, doubtful = wait_graph.roll(snapshot, task)
     last = ending.stack[-1] if ending.stack else None
-    if last is None or not last.is_user or not (missing or doubtful or waits.not_started(snapshot, task)):
+    if last is None or not last.is_user or not (missing or doubtful or wait_graph.not_started(snapshot, task)):
         return False
     is_there = any((one.file, one.function) == (last.file, last.function) for one in task.stack)
     is_polled = is_there and ending.abnormal and not (task.is_message or task.stream)

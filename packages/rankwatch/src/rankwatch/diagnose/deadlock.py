@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from rankwatch.diagnose import align, cycles, device_cycles, fork, order, source, waits, wording
+from rankwatch.diagnose import align, cycles, device_cycles, fork, order, source, wait_graph, wording
 from rankwatch.diagnose.cycles import Wait
 from rankwatch.diagnose.sides import TIE, blame
 from rankwatch.hookspecs import hookimpl
@@ -78,7 +78,7 @@ def _verdict(snapshot: Snapshot, found: Mapping[int, Wait], members: list[int], 
         culprits=culprits,
         sites=wording.sites([*places[:2], (mine.rank, frame), *places[2:], *wording.inside_out(mine.rank, mine.stack)]),
         since=max(task.awaited_at or task.issued_at for task in tasks),
-        waiting=tuple(sorted({*members, *waits.behind(snapshot, members)})),
+        waiting=tuple(sorted({*members, *wait_graph.behind(snapshot, members)})),
         calls=wording.rows(
             shown, with_group=len({task.group for task in shown}) > 1, with_backend=advice.endswith(_DEVICES)
         ),

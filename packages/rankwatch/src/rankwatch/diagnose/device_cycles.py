@@ -8,10 +8,10 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from rankwatch.diagnose import cycles, graphs, streams, waits
+from rankwatch.diagnose import cycles, graphs, streams, wait_graph
 from rankwatch.diagnose.cycles import STEADY, Wait
 from rankwatch.diagnose.memo import per_snapshot
-from rankwatch.diagnose.waits import NOBODY, Ranks
+from rankwatch.diagnose.wait_graph import NOBODY, Ranks
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import Channel, CommTask, State
 
@@ -52,9 +52,9 @@ def proven(snapshot: Snapshot) -> dict[int, Wait]:
     tasks |= {_End(rank, task.index): task for rank, own in blocked.items() for task in own}
 
     def needs(task: CommTask) -> tuple[_Starts, Ranks]:
-        present, missing, _ = waits.roll(snapshot, task)
-        must_start = waits.needed(task, present) if task.stream and not streams.is_connecting(task) else NOBODY
-        return _Starts(task.channel, task.seq, must_start), waits.needed(task, missing)
+        present, missing, _ = wait_graph.roll(snapshot, task)
+        must_start = wait_graph.needed(task, present) if task.stream and not streams.is_connecting(task) else NOBODY
+        return _Starts(task.channel, task.seq, must_start), wait_graph.needed(task, missing)
 
     def ahead(rank: int, task: CommTask | None) -> Iterator[_End]:
         first = streams.recorded(snapshot.ranks[rank]).ahead.get(task.index, ()) if task else ()
@@ -87,7 +87,7 @@ def proven(snapshot: Snapshot) -> dict[int, Wait]:
     for end, task in sorted(tasks.items()):
         if never_comes(end) and (streams.is_connecting(task) or not any(map(never_comes, ahead(end.rank, task)))):
             sets = (holders(node) for node in needs(task))
-            cycles.add(found, task, (ranks for ranks in sets if waits.count_peers(task, ranks)))
+            cycles.add(found, task, (ranks for ranks in sets if wait_graph.count_peers(task, ranks)))
     return found
 
 
@@ -105,10 +105,10 @@ def out_of_order(snapshot: Snapshot) -> dict[int, Wait]:
     No recorded wait keeps them apart. But a graph orders its calls unseen, and NCCL's kernels compete for the device.
     """
     queues = {}
-    for rank in {task.rank for task in waits.overdue(snapshot) if task.stream}:
+    for rank in {task.rank for task in wait_graph.overdue(snapshot) if task.stream}:
         state = snapshot.ranks[rank]
         running = [task for task in streams.observed(snapshot, state).front if not task.queued and task.channel]
-        if streams.is_polled(snapshot, state) and not any(waits.roll(snapshot, task).missing for task in running):
+        if streams.is_polled(snapshot, state) and not any(wait_graph.roll(snapshot, task).missing for task in running):
             queues[rank] = running
     before: dict[_Place, set[_Place]] = defaultdict(set)
     for earlier, later in (pair for queue in queues.values() for pair in pairwise(queue)):
@@ -126,5 +126,5 @@ def out_of_order(snapshot: Snapshot) -> dict[int, Wait]:
 
     found: dict[int, Wait] = {}
     for task in first.values():
-        cycles.add(found, task, [elsewhere(task.channel, task.seq, waits.roll(snapshot, task).present)])
+        cycles.add(found, task, [elsewhere(task.channel, task.seq, wait_graph.roll(snapshot, task).present)])
     return found

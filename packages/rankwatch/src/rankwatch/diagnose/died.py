@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from rankwatch.diagnose import deadlines, source, streams, waits, wording
+from rankwatch.diagnose import deadlines, source, streams, wait_graph, wording
 from rankwatch.diagnose.memo import per_object, per_snapshot
-from rankwatch.diagnose.waits import NOBODY, Ranks
+from rankwatch.diagnose.wait_graph import NOBODY, Ranks
 from rankwatch.frameworks import device_error
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Ending, RankState, Snapshot
@@ -107,7 +107,9 @@ def _were_spare(snapshot: Snapshot, stopped: Ranks) -> bool:
         if not is_polite and not all(state.ending or _has_left(state) for state in others):
             return False
     are_elsewhere = per_object(stopped.isdisjoint)
-    return all(are_elsewhere(waits.members(snapshot, task)) for state in others for task in waits.unresolved(state))
+    return all(
+        are_elsewhere(wait_graph.members(snapshot, task)) for state in others for task in wait_graph.unresolved(state)
+    )
 
 
 def _has_left(state: RankState) -> bool:
@@ -132,7 +134,7 @@ def _all_leave(snapshot: Snapshot, culprits: Sequence[int]) -> bool:
 
 
 def _any_needed(snapshot: Snapshot, culprits: Ranks) -> bool:
-    """Whether someone is missing from a call that is among `waits.left_waiting` for any of them."""
+    """Whether someone is missing from a call that is among `wait_graph.left_waiting` for any of them."""
     are_innocent = per_object(culprits.isdisjoint)
 
     @cache
@@ -141,9 +143,9 @@ def _any_needed(snapshot: Snapshot, culprits: Ranks) -> bool:
 
     for state in snapshot.ranks.values():
         earlier: dict[int, Ranks] = {}
-        for task in waits.unresolved(state):
-            members = waits.members(snapshot, task)
-            if missing := waits.roll(snapshot, task).missing:
+        for task in wait_graph.unresolved(state):
+            members = wait_graph.members(snapshot, task)
+            if missing := wait_graph.roll(snapshot, task).missing:
                 new = newcomers(members, max(earlier.values(), key=len, default=NOBODY))
                 peers = (rank for rank in new if rank != state.rank)
                 if not are_innocent(missing) or any(all(rank not in met for met in earlier.values()) for rank in peers):
@@ -167,7 +169,7 @@ def _is_victim(snapshot: Snapshot, state: RankState, ending: Ending) -> bool:
     if (
         ending.exit_code
         and not ending.stack
-        and any(t.blocked and not t.main_thread and not waits.is_listener(t) for t in state.history.unfinished)
+        and any(t.blocked and not t.main_thread and not wait_graph.is_listener(t) for t in state.history.unfinished)
     ):
         return True
     # On nccl2, the thread that makes the next call may be the one that finds the timeout.
@@ -216,12 +218,12 @@ def _singled_out(snapshot: Snapshot, state: RankState, told_at: float) -> bool:
         troubled = [task.changed_at for task in other.history.failed] + ([other.ending.at] if other.ending else [])
         if other is not state and min(troubled, default=told_at) < told_at:
             return False
-    return snapshot.now - told_at >= _SHUTDOWN and bool(waits.left_waiting(snapshot, state.rank))
+    return snapshot.now - told_at >= _SHUTDOWN and bool(wait_graph.left_waiting(snapshot, state.rank))
 
 
 def verdict(snapshot: Snapshot, culprits: Sequence[int], first: RankState, ending: Ending, since: float) -> Verdict:
     blamed = set(culprits)
-    waiting = [task for task in waits.left_waiting(snapshot, first.rank) if task.rank not in blamed]
+    waiting = [task for task in wait_graph.left_waiting(snapshot, first.rank) if task.rank not in blamed]
     last = next((task for task in reversed(first.tasks) if task.op != "destroy"), None)
     frame = innermost(ending.stack)
     has_faulted = bool(first.device_error or (ending.raised and _is_fault_of_a_kernel(ending.raised.message)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from rankwatch.diagnose import waits, wording
+from rankwatch.diagnose import wait_graph, wording
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import SilentNode, Snapshot
 from rankwatch.task import CommTask, State
@@ -29,7 +29,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     failed = [history.failed[0] for history in histories if history.failed and not history.has_recovered]
     if not gone or any(task.changed_at < since - _LAST_WORD for task in failed):
         return None  # a job that had failed before takes its watchers with it
-    hung = [task for task in waits.overdue(snapshot) if (task.awaited_at or since) > since - snapshot.stall_after]
+    hung = [task for task in wait_graph.overdue(snapshot) if (task.awaited_at or since) > since - snapshot.stall_after]
     tasks = _needing([*failed, *hung], gone)
     if not tasks:
         return None
@@ -39,7 +39,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     else:
         deed = f"{names('node', hosts)} ({ranks(gone)}) {'was' if len(hosts) == 1 else 'were'} lost"
     first = [task for task in tasks if (task.channel, task.seq) == (tasks[0].channel, tasks[0].seq)]
-    waiting = [rank for rank, state in snapshot.ranks.items() if waits.waits(snapshot, state, 0.0)]
+    waiting = [rank for rank, state in snapshot.ranks.items() if wait_graph.waits(snapshot, state, 0.0)]
     return Verdict(
         "died",
         f"{deed}; {ranks(task.rank for task in tasks)} still needed {'it' if len(hosts) == 1 else 'them'}",

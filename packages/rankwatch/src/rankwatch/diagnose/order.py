@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
-from rankwatch.diagnose import align, cycles, waits
+from rankwatch.diagnose import align, cycles, wait_graph
 from rankwatch.diagnose.cycles import Wait
 from rankwatch.diagnose.sides import blame
-from rankwatch.diagnose.waits import NOBODY, Ranks
+from rankwatch.diagnose.wait_graph import NOBODY, Ranks
 from rankwatch.snapshot import Snapshot
 from rankwatch.task import ANY, CommTask
 
@@ -106,6 +106,6 @@ def _out_of_habit(snapshot: Snapshot, tasks: Sequence[CommTask]) -> tuple[int, .
         )
         taken = step(previous, task)
         own_habit = task.peer == ANY and task.rank in taken_by[taken]
-        if not own_habit and not has_witness(taken, waits.members(snapshot, task)):
+        if not own_habit and not has_witness(taken, wait_graph.members(snapshot, task)):
             odd.append(task.rank)
     return tuple(odd)

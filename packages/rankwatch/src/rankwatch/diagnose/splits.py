@@ -9,7 +9,7 @@ from operator import ne
 from typing import NamedTuple
 
 from rankwatch import ops
-from rankwatch.diagnose import source, waits, wording
+from rankwatch.diagnose import source, wait_graph, wording
 from rankwatch.diagnose.sides import TIE
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Snapshot
@@ -35,7 +35,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     places: dict[tuple[Channel, int], list[CommTask]] = {}
     for state in snapshot.ranks.values():
         for task in state.history.with_splits:
-            if task.channel and task.channel.group not in snapshot.uncounted and waits.settled(state, task):
+            if task.channel and task.channel.group not in snapshot.uncounted and wait_graph.settled(state, task):
                 places.setdefault((task.channel, task.seq), []).append(task)
     for tasks in sorted(places.values(), key=lambda tasks: tasks[0].issued_at):
         if not _are_even(tasks) and any(_at_odds(ends := _ends(tasks))):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from rankwatch.diagnose import source, streams, waits, wording
+from rankwatch.diagnose import source, streams, wait_graph, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.frameworks import LOADER, LOADER_FETCH, LOADER_WORKER, UNSEEN_TRAFFIC
 from rankwatch.hookspecs import hookimpl
@@ -29,7 +29,7 @@ _KERNEL = "Look at the kernels launched before this call: CUDA_LAUNCH_BLOCKING=1
 
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
-    overdue = waits.overdue(snapshot)
+    overdue = wait_graph.overdue(snapshot)
     absent = _absent(snapshot, overdue) if overdue else []
     if not absent:
         return None
@@ -42,8 +42,8 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     tasks = [
         task
         for task in overdue
-        if waits.is_peer(snapshot, task, first.rank) and _is_awaited(snapshot, first, task)
-        if _is_idle(snapshot, first, ()) or _is_idle(snapshot, first, waits.background(snapshot, task))
+        if wait_graph.is_peer(snapshot, task, first.rank) and _is_awaited(snapshot, first, task)
+        if _is_idle(snapshot, first, ()) or _is_idle(snapshot, first, wait_graph.background(snapshot, task))
     ]
     if call := None if first.stopped else streams.not_reached(snapshot, first):
         return _on_its_device(snapshot, outside, call, tasks)
@@ -58,15 +58,15 @@ def _absent(snapshot: Snapshot, overdue: list[CommTask]) -> list[int]:
     # Ranks at one place, with the same traffic on the side, have the same view of those that they wait for.
     views: dict[object, tuple[CommTask, list[str]]] = {}
     for task in overdue:
-        if suspects_in(waits.members(snapshot, task)):
-            side = waits.background(snapshot, task)
+        if suspects_in(wait_graph.members(snapshot, task)):
+            side = wait_graph.background(snapshot, task)
             place = (task.channel, task.seq, task.peer)
             views.setdefault((place, snapshot.ranks[task.rank].stopped, frozenset(side)), (task, side))
     on_any_side = frozenset(group for _, side in views.values() for group in side)
     idle = {rank for rank in suspects if _is_idle(snapshot, snapshot.ranks[rank], on_any_side)}
     absent = []
     for task, side in views.values():
-        for rank in idle & waits.members(snapshot, task):
+        for rank in idle & wait_graph.members(snapshot, task):
             if _is_awaited(snapshot, snapshot.ranks[rank], task) and _is_idle(snapshot, snapshot.ranks[rank], side):
                 absent.append(rank)
                 idle.remove(rank)
@@ -79,11 +79,13 @@ def _is_end_of_chain(snapshot: Snapshot, state: RankState) -> bool:
         return not state.ending
     if streams.not_reached(snapshot, state):
         return True  # though calls from its other streams may wait for those who wait for it
-    return not any(waits.holds_up(own) or own.blocked or not own.is_message for own in waits.waits(snapshot, state))
+    return not any(
+        wait_graph.holds_up(own) or own.blocked or not own.is_message for own in wait_graph.waits(snapshot, state)
+    )
 
 
 def _is_idle(snapshot: Snapshot, state: RankState, ignoring: Iterable[str]) -> bool:
-    return waits.idle_for(snapshot, state, ignoring) >= snapshot.stall_after
+    return wait_graph.idle_for(snapshot, state, ignoring) >= snapshot.stall_after
 
 
 def _is_awaited(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
@@ -91,7 +93,9 @@ def _is_awaited(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
         return not snapshot.ranks[task.rank].stopped
     own = state.task_at(task.channel, task.seq) if task.stream else None
     return (
-        streams.is_behind_a_kernel(snapshot, state, own) if own else waits.issued(snapshot, task, state.rank) is False
+        streams.is_behind_a_kernel(snapshot, state, own)
+        if own
+        else wait_graph.issued(snapshot, task, state.rank) is False
     )
 
 
@@ -125,7 +129,7 @@ def _stalled(snapshot: Snapshot, culprits: list[int], tasks: list[CommTask]) -> 
     state = snapshot.ranks[culprits[0]]
     stack, worker = _main_stack(state), _worker(state)
     last = state.tasks[-1] if state.tasks else None
-    waiting = waits.behind(snapshot, culprits)
+    waiting = wait_graph.behind(snapshot, culprits)
     deed = "stopped" if state.stopped else "waiting for its DataLoader" if worker else "busy outside communication"
     if not state.tasks and not state.stopped:
         deed = f"busy before {tasks[0].op_name if tasks[0].op == 'init' else 'its first call'}"
@@ -151,7 +155,7 @@ def _stalled(snapshot: Snapshot, culprits: list[int], tasks: list[CommTask]) -> 
     line_of = per_object(wording.where)
     for rank in culprits:
         where.setdefault(line_of(_main_stack(snapshot.ranks[rank])), []).append(rank)
-    duration = wording.seconds(waits.waited_for(snapshot, tasks[0]))
+    duration = wording.seconds(wait_graph.waited_for(snapshot, tasks[0]))
     return Verdict(
         "stalled",
         f"{ranks(culprits, 'is', 'are')} {deed}; {ranks(waiting, 'has', 'have')} waited {duration}",
@@ -176,14 +180,14 @@ def _on_its_device(snapshot: Snapshot, absent: list[int], call: CommTask, tasks:
     state = snapshot.ranks[call.rank]
     calls = [own for rank in absent if (own := streams.not_reached(snapshot, snapshot.ranks[rank]))]
     culprits = tuple(own.rank for own in calls)
-    waiting = waits.behind(snapshot, culprits)
+    waiting = wait_graph.behind(snapshot, culprits)
     finished = (task for task in reversed(state.tasks) if task.stream and task.state is State.FINISHED)
     earlier = next((task for task in finished if task.index < call.index), None)
     details = [Detail(f"Its GPU has finished its call at {wording.where(earlier.stack)}.")] if earlier else []
     if frame := innermost(call.stack):
         details.append(source.excerpt(snapshot.sources, f"Rank {call.rank}'s GPU has not reached", frame))
     deed = f"has faulted with CUDA error {state.device_error}" if state.device_error else "is busy or hung"
-    duration = wording.seconds(waits.waited_for(snapshot, tasks[0]))
+    duration = wording.seconds(wait_graph.waited_for(snapshot, tasks[0]))
     return Verdict(
         "stalled",
         f"the GPU of {ranks(culprits)} {deed} before {call.op_name}; {ranks(waiting, 'has', 'have')} waited {duration}",
@@ -201,7 +205,7 @@ def _on_its_device(snapshot: Snapshot, absent: list[int], call: CommTask, tasks:
 def _unseen(snapshot: Snapshot, absent: list[int], tasks: list[CommTask]) -> Verdict:
     rank = absent[0]
     stack = _main_stack(snapshot.ranks[rank])
-    waiting = waits.behind(snapshot, absent)
+    waiting = wait_graph.behind(snapshot, absent)
     return Verdict(
         "unknown",
         f"{ranks(absent, 'is', 'are')} in a call that rankwatch cannot see{wording.and_waiting(waiting, absent)}",

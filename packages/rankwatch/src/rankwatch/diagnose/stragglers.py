@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from rankwatch.diagnose import wording
-from rankwatch.diagnose.collector import collector_paused
+from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.snapshot import Messaging, RankState, Snapshot, Timings
 from rankwatch.stack import Stack, innermost
 from rankwatch.task import Channel, CommTask, State, is_sampled
@@ -60,7 +60,7 @@ class _Tally:
     lines: list[_Line] = field(default_factory=list)
 
 
-@collector_paused()
+@gc_paused()
 def find(snapshot: Snapshot) -> tuple[Straggler, ...]:
     """The dearest first. A rank that is late because it waited elsewhere is none."""
     found = []

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from rankwatch.diagnose import device_cycles, streams, waits, wording
+from rankwatch.diagnose import device_cycles, streams, wait_graph, wording
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import CommTask, State
@@ -26,12 +26,12 @@ _Calls = list[tuple[RankState, CommTask | None]]
 @hookimpl
 def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     tests: dict[object, Callable[[CommTask], bool]] = {}
-    for task in (*waits.overdue(snapshot), *_last_failures(snapshot)):
+    for task in (*wait_graph.overdue(snapshot), *_last_failures(snapshot)):
         failed = task.state is State.FAILED
         if not failed and not _stays_in(snapshot, snapshot.ranks[task.rank], task):
             continue
-        present, missing, doubtful = waits.roll(snapshot, task)
-        if not missing and not doubtful and waits.count_peers(task, present):
+        present, missing, doubtful = wait_graph.roll(snapshot, task)
+        if not missing and not doubtful and wait_graph.count_peers(task, present):
             # A rank may call new_group without being a member, and has then a say in its own call only.
             key = (task.channel, task.seq, failed, None if task.rank in present else task.rank)
             if key not in tests:
@@ -77,7 +77,7 @@ def _all_did_their_part(snapshot: Snapshot, calls: _Calls, *, failed: bool) -> C
     first_told = list(accumulate((told for _, told in departures), min))
 
     def nobody_left_first(task: CommTask) -> bool:
-        gone = bisect_right(departures, (task.changed_at + waits.MOMENT, math.inf))
+        gone = bisect_right(departures, (task.changed_at + wait_graph.MOMENT, math.inf))
         ending = snapshot.ranks[task.rank].ending
         # They may have been still in the call when the launcher saw this rank's timeout, and ended the job.
         return not gone or (ending is not None and ending.at < first_told[gone - 1])
@@ -109,8 +109,8 @@ def _waits_for_more(snapshot: Snapshot, state: RankState, call: CommTask) -> boo
     if state.rank in device_cycles.out_of_order(snapshot):
         return True
     for task in streams.launch_of(state, call):
-        _, missing, doubtful = waits.roll(snapshot, task)
-        if missing or doubtful or waits.not_started(snapshot, task):
+        _, missing, doubtful = wait_graph.roll(snapshot, task)
+        if missing or doubtful or wait_graph.not_started(snapshot, task):
             return True
     return bool(streams.ahead(snapshot, state, call)) or streams.is_behind_a_kernel(snapshot, state, call)
 
@@ -118,7 +118,9 @@ def _waits_for_more(snapshot: Snapshot, state: RankState, call: CommTask) -> boo
 def _verdict(snapshot: Snapshot, task: CommTask, calls: list[CommTask]) -> Verdict:
     name = task.op_name
     failed = task.state is State.FAILED
-    outcome = "it failed" if failed else f"it has not finished in {wording.seconds(waits.waited_for(snapshot, task))}"
+    outcome = (
+        "it failed" if failed else f"it has not finished in {wording.seconds(wait_graph.waited_for(snapshot, task))}"
+    )
     done = [call.rank for call in calls if call.state is State.FINISHED]
     endings = (snapshot.ranks[call.rank].ending for call in calls)
     errors = [ending.raised for ending in endings if ending and ending.raised]

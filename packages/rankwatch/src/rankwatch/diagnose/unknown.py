@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from rankwatch.diagnose import deadlines, streams, waits, wording
+from rankwatch.diagnose import deadlines, streams, wait_graph, wording
 from rankwatch.diagnose.memo import per_object
-from rankwatch.diagnose.waits import Ranks
+from rankwatch.diagnose.wait_graph import Ranks
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import ANY, CommTask
@@ -22,16 +22,16 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
     if not snapshot.ranks:
         advice = "A rank is a process that calls rankwatch.init, or joins a world of an adapted framework."
         return Verdict("unknown", "no rank was seen", advice=advice)
-    overdue = waits.overdue(snapshot)
+    overdue = wait_graph.overdue(snapshot)
     everyone, movers_among = frozenset(snapshot.ranks), per_object(partial(_movers, snapshot))
     for task in overdue:
-        doubtful = waits.roll(snapshot, task).doubtful if task.channel else everyone
-        if task.channel and not waits.count_peers(task, doubtful):
+        doubtful = wait_graph.roll(snapshot, task).doubtful if task.channel else everyone
+        if task.channel and not wait_graph.count_peers(task, doubtful):
             continue
         if not _any_moves(snapshot, task, movers_among(doubtful)):
             tasks = [other for other in overdue if (other.channel, other.seq) == (task.channel, task.seq)]
             waiting = tuple(sorted(other.rank for other in tasks))
-            duration = wording.seconds(waits.waited_for(snapshot, task))
+            duration = wording.seconds(wait_graph.waited_for(snapshot, task))
             return Verdict(
                 "unknown",
                 f"{ranks(waiting, 'has', 'have')} waited {duration} in {task.op_name}; no one can be named",
@@ -47,13 +47,13 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
 
 def _all_wait(snapshot: Snapshot, overdue: list[CommTask]) -> Verdict | None:
     """Every rank's device has long been inside a call, so the job hangs, whatever the other rules can say."""
-    first = {task.rank: task for task in reversed(overdue) if task.stream and waits.holds_up(task)}
-    idle = (waits.idle_for(snapshot, state) >= 2 * snapshot.stall_after for state in snapshot.ranks.values())
+    first = {task.rank: task for task in reversed(overdue) if task.stream and wait_graph.holds_up(task)}
+    idle = (wait_graph.idle_for(snapshot, state) >= 2 * snapshot.stall_after for state in snapshot.ranks.values())
     is_computing = (streams.not_reached(snapshot, state) for state in snapshot.ranks.values())
     if len(first) < snapshot.size or not all(idle) or any(is_computing):
         return None
     tasks = list(first.values())
-    duration = wording.seconds(min(waits.waited_for(snapshot, task) for task in tasks))
+    duration = wording.seconds(min(wait_graph.waited_for(snapshot, task) for task in tasks))
     return Verdict(
         "unknown",
         f"all ranks have waited {duration}; no one can be named",
@@ -76,20 +76,20 @@ def _movers(snapshot: Snapshot, among: Ranks) -> dict[str, list[int]]:
 
 
 def _any_moves(snapshot: Snapshot, task: CommTask, movers: dict[str, list[int]]) -> bool:
-    ignored = waits.background(snapshot, task) if movers else []
+    ignored = wait_graph.background(snapshot, task) if movers else []
     alone = [task.rank] if task.channel and task.peer == ANY else []  # it is no peer of its own
     return any(group not in ignored and who != alone for group, who in movers.items())
 
 
 def _gap(snapshot: Snapshot, task: CommTask) -> str:
-    doubtful = waits.doubtful(snapshot, task)
+    doubtful = wait_graph.doubtful(snapshot, task)
     if task.channel is None:
         return "The members of this call are not known, or it waits for calls that were left unfinished."
     if unseen := [peer for peer in doubtful if peer not in snapshot.ranks]:
         return f"{ranks(unseen, 'was', 'were').capitalize()} not seen: on another host, or not started."
     if cut := [peer for peer in doubtful if not snapshot.ranks[peer].complete or snapshot.ranks[peer].overflowed]:
         return f"The journal of {ranks(cut)} is incomplete."
-    if task.is_message and (task.peer == ANY or waits.takes_any_source(snapshot, task.channel)):
+    if task.is_message and (task.peer == ANY or wait_graph.takes_any_source(snapshot, task.channel)):
         return "Receives from any source leave open which message pairs with which."
     return "This group carries calls that rankwatch cannot count."
 
@@ -119,7 +119,7 @@ def _victims_only(snapshot: Snapshot) -> Verdict | None:
         if state.ending and deadlines.given_up(snapshot, state, state.ending)
         else "ended on a communication error"
     )
-    absent = [peer for task in tasks for peer in waits.missing(snapshot, task)]
+    absent = [peer for task in tasks for peer in wait_graph.missing(snapshot, task)]
     unseen = set(range(snapshot.size)) - set(snapshot.ranks)
     advice = f"{ranks(unseen, 'was', 'were').capitalize()} not seen; look there." if unseen else "Read its error."
     return Verdict(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from rankwatch.diagnose import stragglers
-from rankwatch.diagnose.judge import judge
+from rankwatch.diagnose.engine import judge
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Ending, History, RankState, Snapshot, ThreadStack

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from rankwatch.diagnose import waits
+from rankwatch.diagnose import wait_graph
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Snapshot, ThreadStack
 from rankwatch.verdict import Verdict
@@ -14,7 +14,7 @@ from rankwatch.watch import stacks, worlds
 from rankwatch.watch.attempt import Attempt
 from rankwatch.watch.evidence import Evidence, Finding, Member, weigh
 from rankwatch.watch.roster import Roster
-from rankwatch.watch.sources import Sources
+from rankwatch.watch.storage.sources import Sources
 from rankwatch.watch.worlds import Seat, World, Worlds
 
 IMPATIENCE = 3.0
@@ -56,8 +56,8 @@ class Case:
     @property
     def has_blocked_ranks(self) -> bool:
         states = self.latest.ranks.values() if self.latest else ()
-        still = (state for state in states if not state.ending and state.steady_for >= waits.MOMENT)
-        return any(state.stopped or any(map(waits.holds_up, state.history.unfinished)) for state in still)
+        still = (state for state in states if not state.ending and state.steady_for >= wait_graph.MOMENT)
+        return any(state.stopped or any(map(wait_graph.holds_up, state.history.unfinished)) for state in still)
 
 
 class Watchdog:

@@ -13,7 +13,6 @@ from rankwatch.exchange import Exchange
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch import policy
-from rankwatch.watch.archive import Archive
 from rankwatch.watch.attempt import identity
 from rankwatch.watch.builder import Builder
 from rankwatch.watch.cluster import shared_folder
@@ -24,8 +23,9 @@ from rankwatch.watch.cluster.reporter import Reporter
 from rankwatch.watch.ending import WorldEnder, runs_other_worlds
 from rankwatch.watch.environment import install_hint
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.folder import Run
 from rankwatch.watch.roster import Roster
+from rankwatch.watch.storage.archive import Archive
+from rankwatch.watch.storage.folder import Run
 from rankwatch.watch.watchdog import Case, Watchdog
 
 _PERIOD = 0.25

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankwatch.diagnose import graphs, waits
+from rankwatch.diagnose import graphs, wait_graph
 from rankwatch.report.html.scene import Scene, Who, kind_of, parties
 from rankwatch.task import ANY, Channel, CommTask
 
@@ -87,7 +87,7 @@ def _edges(scene: Scene, fault: CommTask | None) -> dict[int, list[int]]:
         for task in scene.stuck(rank):
             channel = task.channel
             if channel and task.seq and channel.group not in snapshot.uncounted and (rank, channel) not in reached:
-                unpaired = task.is_message and (task.peer == ANY or waits.takes_any_source(snapshot, channel))
+                unpaired = task.is_message and (task.peer == ANY or wait_graph.takes_any_source(snapshot, channel))
                 waiters[channel] += [] if unpaired else [task]
     edges: dict[int, list[int]] = defaultdict(list)
     call = _TRANSPORT

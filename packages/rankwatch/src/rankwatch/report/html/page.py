@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from rankwatch import text
 from rankwatch.diagnose import wording
-from rankwatch.diagnose.collector import collector_paused
+from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.report import terminal
 from rankwatch.report.html import excerpts, graph, grid, plot, stacks
 from rankwatch.report.html.scene import Scene
@@ -24,7 +24,7 @@ _WIDTHS = (600, 120, 24)
 """The longest text, in characters. At the last, the most that the parts can show fits in `LARGEST` bytes."""
 
 
-@collector_paused()
+@gc_paused()
 def render(verdict: Verdict, snapshot: Snapshot) -> str:
     scene, files = Scene(verdict, snapshot), excerpts.Files(snapshot.sources, verdict.sites)
     focus = grid.focus(scene)

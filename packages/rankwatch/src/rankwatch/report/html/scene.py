@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from rankwatch.diagnose import streams, waits, wording
+from rankwatch.diagnose import streams, wait_graph, wording
 from rankwatch.diagnose.memo import per_object
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.stack import Stack
@@ -111,7 +111,7 @@ def _fronts(state: RankState) -> list[CommTask]:
     found: dict[Channel | None, CommTask] = {}
     for task in (*failed, *history.unfinished[:_DEEPEST_QUEUE]):
         holds = task.blocked or task.stream or task.awaited_at is not None or not task.is_open
-        if holds and not waits.is_listener(task):
+        if holds and not wait_graph.is_listener(task):
             found.setdefault(task.channel, task)
     return list(found.values())
 

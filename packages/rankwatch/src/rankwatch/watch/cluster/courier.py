@@ -14,13 +14,13 @@ from msgspec import structs
 
 from rankwatch.exchange import Exchange
 from rankwatch.verdict import Verdict
-from rankwatch.watch.archive import Archive
 from rankwatch.watch.cluster import detail, messages
 from rankwatch.watch.cluster.collector import Collector, Node
 from rankwatch.watch.cluster.judge import Judge
 from rankwatch.watch.cluster.membership import Membership
 from rankwatch.watch.cluster.messages import Ruling, Summary
 from rankwatch.watch.cluster.reporter import Outbox
+from rankwatch.watch.storage.archive import Archive
 
 _TIME_TO_JOIN = 5.0
 _LINGER = 2.0

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from rankwatch.diagnose import outline, source, stragglers, waits, wording
+from rankwatch.diagnose import outline, source, stragglers, wait_graph, wording
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.stack import Frame, Stack
 from rankwatch.task import ANY, State
@@ -25,7 +25,7 @@ _WIDEST = 120
 
 def brief(state: RankState) -> Brief:
     awaited = [task for task in state.history.unfinished if task.awaited_at is not None and not state.ending]
-    awaited = [task for task in awaited if not waits.is_listener(task)]
+    awaited = [task for task in awaited if not wait_graph.is_listener(task)]
     task = awaited[0] if awaited else state.tasks[-1] if state.tasks else None
     status = "stopped" if state.stopped else "waiting" if awaited else "running" if task else "starting"
     if ending := state.ending:
@@ -41,7 +41,7 @@ def brief(state: RankState) -> Brief:
 def is_stuck(snapshot: Snapshot, state: RankState) -> bool:
     """Whether a wait has lasted long enough for the judge to look. One that the rank works beside gets longer."""
     patience = _STUCK if state.steady_for >= _STUCK else min(IMPATIENCE, snapshot.stall_after)
-    return bool(waits.waits(snapshot, state, patience))
+    return bool(wait_graph.waits(snapshot, state, patience))
 
 
 def marks(snapshot: Snapshot) -> dict[bytes, tuple[int, ...]]:

@@ -15,7 +15,7 @@ from rankwatch.watch.cluster.detail import Detail
 from rankwatch.watch.cluster.messages import Inquiry
 from rankwatch.watch.cluster.testimony import Reading, Statement, Testimony
 from rankwatch.watch.evidence import Evidence, Finding
-from rankwatch.watch.sources import Sources
+from rankwatch.watch.storage.sources import Sources
 from rankwatch.watch.watchdog import IMPATIENCE, SAMPLE_PERIOD
 
 _DUTY = 0.2

@@ -7,16 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rankwatch.diagnose.collector import collector_paused
+from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
-from rankwatch.watch import policy, stored
-from rankwatch.watch.archive import Archive
+from rankwatch.watch import policy
 from rankwatch.watch.cluster.attempts import SharedWorld, SharedWorlds
 from rankwatch.watch.cluster.collector import Node
 from rankwatch.watch.cluster.hearing import Hearing
 from rankwatch.watch.cluster.messages import Ruling
-from rankwatch.watch.folder import ATTEMPTS, UnreadableError
+from rankwatch.watch.storage import stored
+from rankwatch.watch.storage.archive import Archive
+from rankwatch.watch.storage.folder import ATTEMPTS, UnreadableError
 
 _SETTLING = 3.0
 _MOST_LISTED = 512
@@ -50,7 +51,7 @@ class Judge:
         self._is_superseded = False
         self._notes: tuple[str, ...] = ()
 
-    @collector_paused()
+    @gc_paused()
     def consider(
         self, nodes: Sequence[Node], now: float, patience: float, notes: Sequence[str] = (), *, last: bool = False
     ) -> None:

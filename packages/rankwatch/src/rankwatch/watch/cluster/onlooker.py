@@ -10,11 +10,11 @@ from pathlib import Path
 
 from rankwatch.exchange import Exchange
 from rankwatch.overview import Line, Overview
-from rankwatch.watch import folder, ownership
 from rankwatch.watch.cluster import messages
 from rankwatch.watch.cluster.collector import Collector, Node
 from rankwatch.watch.cluster.messages import Part
-from rankwatch.watch.folder import UnreadableError
+from rankwatch.watch.storage import folder, ownership
+from rankwatch.watch.storage.folder import UnreadableError
 
 
 @dataclass(frozen=True)

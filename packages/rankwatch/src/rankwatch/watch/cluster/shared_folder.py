@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rankwatch.exchange import Exchange
 from rankwatch.hookspecs import hookimpl
-from rankwatch.watch.permissions import make_folders
+from rankwatch.watch.storage.permissions import make_folders
 
 RANKWATCH_API = 1
 

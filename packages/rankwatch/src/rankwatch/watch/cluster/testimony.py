@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import Struct, structs
 
-from rankwatch.diagnose.collector import collector_paused
-from rankwatch.diagnose.judge import judge
+from rankwatch.diagnose.engine import judge
+from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import RankState, SilentNode, Snapshot
 from rankwatch.stack import Raised
@@ -81,7 +81,7 @@ class Reading:
                 self._details[one.name] = (one.parcel, self._unpack(one.parcel, one.offset))
         return {one.name: self._details[one.name][1] for one in testimony.statements if one.parcel}
 
-    @collector_paused()
+    @gc_paused()
     def weigh(self, testimony: Testimony, evidence: Evidence, sources: Mapping[str, str], plugins: Plugins) -> Finding:
         details = self.details(testimony)
         notes = [f"the parcel of {name} {what}" for name, what in details.items() if isinstance(what, str)][:5]

@@ -15,9 +15,9 @@ import msgspec
 
 from rankwatch.hookspecs import Report
 from rankwatch.verdict import Coverage
-from rankwatch.watch import ownership
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.permissions import make_folders, mode_in
+from rankwatch.watch.storage import ownership
+from rankwatch.watch.storage.permissions import make_folders, mode_in
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rankwatch.foreign.channels import Side, Traffic
-from rankwatch.foreign.trace import Mark
+from rankwatch.flight_recorder.channels import Side, Traffic
+from rankwatch.flight_recorder.trace import Mark
 from rankwatch.text import ranks
 
 _SHORTEST_HANG = 2.0

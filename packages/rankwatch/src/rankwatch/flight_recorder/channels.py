@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from rankwatch import ops
-from rankwatch.foreign.trace import Lane, Mark, Trace
+from rankwatch.flight_recorder.trace import Lane, Mark, Trace
 from rankwatch.task import ANY, Channel, GroupInfo, route
 
 _WORLD = "0"

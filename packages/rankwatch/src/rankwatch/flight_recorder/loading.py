@@ -24,7 +24,7 @@ from typing import NoReturn
 
 import psutil
 
-from rankwatch.foreign.trace import Trace, digest
+from rankwatch.flight_recorder.trace import Trace, digest
 from rankwatch.text import shorten
 
 LARGEST = 128 * 2**20

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankwatch.foreign.channels import Side, Traffic
-from rankwatch.foreign.sources import MatchingSources
-from rankwatch.foreign.trace import Frames, Trace
-from rankwatch.foreign.waiting import Wait
+from rankwatch.flight_recorder.channels import Side, Traffic
+from rankwatch.flight_recorder.sources import MatchingSources
+from rankwatch.flight_recorder.trace import Frames, Trace
+from rankwatch.flight_recorder.waiting import Wait
 from rankwatch.journal import fences
 from rankwatch.snapshot import Head, RankState, Snapshot
 from rankwatch.stack import Frame, Stack

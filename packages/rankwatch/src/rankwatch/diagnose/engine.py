@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from rankwatch.diagnose.collector import collector_paused
+from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Snapshot
 from rankwatch.text import ranks
@@ -14,7 +14,7 @@ from rankwatch.verdict import CAUSES, Coverage, Explanation, Process, Verdict
 _BROKEN_RULE = "The other rules have found none. Report this error to the rule's authors."
 
 
-@collector_paused()
+@gc_paused()
 def judge(snapshot: Snapshot, plugins: Plugins, stored: tuple[Explanation, ...] = ()) -> Verdict:
     """The `stored` explanations stand in for those of plugins that are not installed."""
     found: list[Verdict] = plugins.call("rankwatch_diagnose", expect=Verdict, snapshot=snapshot)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Each full collection walks all tasks of all ranks, which doubles the time that a large job takes to judge."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rankwatch.diagnose import deadlock, source, stalled, transport, waits, wording
+from rankwatch.diagnose import deadlock, source, stalled, transport, wait_graph, wording
 from rankwatch.diagnose.sides import blame
-from rankwatch.foreign.tasks import DumpSnapshot
+from rankwatch.flight_recorder.tasks import DumpSnapshot
 from rankwatch.hookspecs import hookimpl
 from rankwatch.snapshot import Snapshot
 from rankwatch.stack import innermost
@@ -29,7 +29,7 @@ def rankwatch_diagnose(snapshot: Snapshot) -> Verdict | None:
         return unbalanced
     if snapshot.has_conflict:
         return None
-    overdue = replace(snapshot, stall_after=waits.MOMENT, timed_out=True)
+    overdue = replace(snapshot, stall_after=wait_graph.MOMENT, timed_out=True)
     firsts = [state.history.unfinished[0] for state in snapshot.ranks.values() if state.history.unfinished]
     for rule in (_not_arrived, _no_dump, _cycle, _transport, _unpaired) if firsts else ():
         if verdict := rule(overdue, firsts):
@@ -89,7 +89,7 @@ def _no_dump(snapshot: Snapshot, firsts: list[CommTask]) -> Verdict | None:
     suspects = []
     for tasks in _by_call(firsts):
         absent = {peer for peer in tasks[0].peers if peer not in snapshot.ranks}
-        if absent and not waits.missing(snapshot, tasks[0]):
+        if absent and not wait_graph.missing(snapshot, tasks[0]):
             suspects.append((absent, tasks))
     if not suspects:
         return None

@@ -7,17 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.diagnose.cycles import STEADY
-from rankwatch.diagnose.judge import judge
+from rankwatch.diagnose.engine import judge
 from rankwatch.hookspecs import Dump
 from rankwatch.journal import spool
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
-from rankwatch.watch import evidence, folder, ownership
+from rankwatch.watch import evidence
 from rankwatch.watch.cluster import messages, testimony
 from rankwatch.watch.evidence import Evidence, Finding
-from rankwatch.watch.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
 from rankwatch.watch.roster import Roster
+from rankwatch.watch.storage import folder, ownership
+from rankwatch.watch.storage.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
 from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rankwatch.foreign import channels, files, tasks, waiting
-from rankwatch.foreign.trace import Trace
+from rankwatch.flight_recorder import channels, files, tasks, waiting
+from rankwatch.flight_recorder.trace import Trace
 from rankwatch.hookspecs import Dump, hookimpl
 from rankwatch.snapshot import Snapshot
 from rankwatch.text import ranks

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from rankwatch.hookspecs import Report
 from rankwatch.plugins import Plugins
-from rankwatch.watch import disclosure
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.folder import Run, RunFolder
+from rankwatch.watch.storage import disclosure
+from rankwatch.watch.storage.folder import Run, RunFolder
 
 PAGE = "report.html"
 

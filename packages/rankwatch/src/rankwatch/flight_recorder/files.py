@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankwatch.foreign import loading
-from rankwatch.foreign.trace import MOST_RANKS, Trace
+from rankwatch.flight_recorder import loading
+from rankwatch.flight_recorder.trace import MOST_RANKS, Trace
 
 _RANK = re.compile(r"(?<![a-z])rank[-_ =]?(\d+)", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
