@@ -1,8 +1,8 @@
-"""Wording that rules, reports and warnings share."""
+"""Formatting of ranks, labels and tables, for reports, warnings and plugins."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from itertools import groupby, zip_longest
 
 Cell = tuple[int, int]
@@ -12,16 +12,17 @@ _MOST_RUNS = 8
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows and does not obey."""
+    """The text as one line, with control characters escaped so that a terminal does not obey them."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def shorten(text: str, width: int) -> str:
+    """The text, cut to `width` characters with `...` at its end."""
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def numbers(ranks: Iterable[int]) -> str:
-    """`0, 2-7`"""
+    """Numbers as a short list of runs: `0, 2-7`."""
     parts = []
     for _, pairs in groupby(enumerate(sorted(set(ranks))), key=lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]
@@ -30,28 +31,37 @@ def numbers(ranks: Iterable[int]) -> str:
 
 
 def ranks(members: Iterable[int], singular: str = "", plural: str = "") -> str:
-    """`rank 1 waits`, `ranks 0, 2-7 wait`"""
+    """Ranks with their noun and, if given, the verb that agrees: `rank 1 waits`, `ranks 0, 2-7 wait`."""
     unique = set(members)
     noun, verb = ("rank", singular) if len(unique) == 1 else ("ranks", plural)
     return f"{noun} {numbers(unique)} {verb}".rstrip()
 
 
 def spell_labels(labels: Mapping[str, object]) -> str:
-    """` [step=3, phase=eval]`, or nothing."""
+    """Labels as a suffix, ` [step=3, phase=eval]`, or nothing where there are none."""
     return f" [{', '.join(f'{name}={value}' for name, value in labels.items())}]" if labels else ""
+
+
+def align_columns(rows: Sequence[Sequence[str]], *, right: Container[int] = (), gap: str = "  ") -> list[str]:
+    """The rows as lines whose cells line up. The columns numbered in `right` are aligned to the right.
+
+    align_columns([("op", "calls"), ("barrier", "12")], right={1})  # ["op       calls", "barrier     12"]
+    """
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    return [
+        gap.join(cell.rjust(widths[x]) if x in right else cell.ljust(widths[x]) for x, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
 
 
 def grid(rows: Sequence[Sequence[str]], marked: Collection[Cell] = (), blamed: Collection[Cell] = ()) -> list[str]:
     """Aligned lines, with `>` before each marked cell and `!` before each blamed one."""
     signs = {(y, x): sign for sign, cells in ((">", marked), ("!", blamed)) for y, x in cells}
-    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
-    return [
-        " ".join(f"{signs.get((y, x), ' ')} {cell:{widths[x]}}" for x, cell in enumerate(row))[2:].rstrip()
-        for y, row in enumerate(rows)
-    ]
+    signed = [[f"{signs.get((y, x), ' ')} {cell}" for x, cell in enumerate(row)] for y, row in enumerate(rows)]
+    return [line[2:] for line in align_columns(signed, gap=" ")]
 
 
 def names(noun: str, values: Sequence[str], most: int = 4) -> str:
-    """`hosts a, b, c, d and 12 more`"""
+    """The first few values after their noun: `hosts a, b, c, d and 12 more`."""
     more = f" and {len(values) - most:,} more" if len(values) > most else ""
     return f"{noun}{'s' * (len(values) != 1)} {', '.join(values[:most])}{more}"

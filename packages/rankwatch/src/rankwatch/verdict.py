@@ -37,6 +37,17 @@ class Process:
 
 
 @dataclass(frozen=True)
+class CallId:
+    """Identifies the call that a verdict's heading names. It is equal on all ranks that make the call."""
+
+    group: str = ""
+    """The group's key. Empty where the group is not known, or the ranks disagree on it."""
+    seq: int = 0
+    """The call's sequence number. 0 for a call that creates its group."""
+    is_message: bool = False
+
+
+@dataclass(frozen=True)
 class CallRow:
     """Some ranks, what they did and where."""
 
@@ -129,6 +140,8 @@ class Verdict:
     """A rule's: the hosts to look at, where the fault is theirs and no rank's."""
     stragglers: tuple[Straggler, ...] = ()
     explanations: tuple[Explanation, ...] = ()
+    call_id: CallId | None = None
+    """The call that `heading` names, for code to compare. verdict.json leaves it out."""
 
     @property
     def is_fault(self) -> bool:

@@ -11,7 +11,7 @@ from rankwatch.cli import console
 from rankwatch.hookspecs import API_VERSION, hookimpl
 from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record.compiled import CORE, build
-from rankwatch.text import printable
+from rankwatch.text import align_columns, printable
 
 RANKWATCH_API = 1
 
@@ -35,9 +35,8 @@ def list_plugins(tools: Plugins, as_json: bool) -> None:
         rows.append(
             (info.name, f"{info.distribution} {info.version}", where, f"OFF: {info.error}" if info.error else hooks)
         )
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    for row in rows:
-        click.echo(printable("  ".join(map(str.ljust, row, widths))).rstrip())
+    for line in align_columns(rows):
+        click.echo(printable(line))
     click.echo()
     for one in recorders:
         click.echo(printable(f"Recorder for {one['for']}: {one['in_use']} ({one['why']})"))

@@ -16,6 +16,7 @@ _FIRST = ("cause", "proven", "final", "culprits", "summary", "sites", "coverage"
 def render(verdict: Verdict) -> str:
     fields = asdict(verdict)
     del fields["since"]  # a reading of one host's monotonic clock
+    del fields["call_id"]  # the heading says it
     whole = {"format": FORMAT, **{name: fields[name] for name in _FIRST}, **fields}
     for explanation in fields["explanations"]:
         whole.setdefault(explanation["topic"], explanation.pop("facts"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankwatch.overview import Line, Overview
-from rankwatch.text import numbers, printable, shorten
+from rankwatch.text import align_columns, numbers, printable, shorten
 
 _HEADINGS = ("RANK", "HOST", "STATUS", "WAITED", "IDLE", "LAST CALL", "WHERE")
 
@@ -24,8 +24,7 @@ def render(view: Overview, height: int, width: int | None = None) -> str:
         groups = sorted(alike.values(), key=len)
     shown = groups if len(groups) <= room else groups[: room - 1]
     rows = [_HEADINGS, *(tuple(map(printable, _row(group))) for group in shown)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
-    table = ["  ".join(cell.ljust(wide) for cell, wide in zip(row, widths, strict=True)).rstrip() for row in rows]
+    table = align_columns(rows)
     if hidden := sum(map(len, groups[len(shown) :])):
         table.append(f"and {hidden:,} more ranks")
     return "".join(printable(line)[:width] + "\n" for line in (*top, *table))

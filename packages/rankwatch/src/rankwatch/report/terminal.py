@@ -6,7 +6,7 @@ import textwrap
 
 from rankwatch.hookspecs import Report, hookimpl
 from rankwatch.stack import Frame
-from rankwatch.text import grid, printable, ranks, shorten, spell_labels
+from rankwatch.text import align_columns, grid, printable, ranks, shorten, spell_labels
 from rankwatch.verdict import CallRow, Explanation, Straggler, Verdict
 
 RANKWATCH_API = 1
@@ -63,8 +63,7 @@ def _calls(verdict: Verdict) -> list[str]:
     cells = [
         (ranks(row.ranks), row.call, row.where + spell_labels(row.labels), _processes(verdict, row)) for row in rows
     ]
-    widths = [max((len(row[column]) for row in cells), default=0) for column in range(4)]
-    table = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
+    table = [f"  {line}" for line in align_columns(cells)]
     hidden = len(verdict.calls) - len(rows)
     shown = tuple(rank for row in rows for rank in row.ranks)
     rest = [p for p in verdict.processes if p.rank not in shown][:_MOST_PROCESSES]
