@@ -72,7 +72,6 @@ def test_every_op_is_recorded_with_its_arguments_and_global_ranks(tmp_path):
         ("dtensor", [("all_gather", 6)]),
     ],
 )
-@pytest.mark.sampled
 def test_calls_inside_a_library_are_recorded(tmp_path, scenario, calls):
     assert [(task.op, task.count) for task in record(tmp_path, scenario)][-len(calls) :] == calls
 
@@ -92,7 +91,6 @@ def test_compiled_graph_stays_whole_and_each_run_is_recorded_once(tmp_path):
         ("unwaited_tensors_are_freed", ["all_reduce"] * 2),
     ],
 )
-@pytest.mark.sampled
 def test_job_sees_no_difference_and_only_real_calls_count(tmp_path, scenario, ops):
     assert [task.op for task in record(tmp_path, scenario)] == ops
 
