@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import re
 
 from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recorder
+from rankwatch_paddle import errors
 from rankwatch_paddle.support import SUPPORT
 
 RANKWATCH_API = 1
 
-# Paddle has no exception of its own. gloo's messages name its source file. NCCL's errors of a system or a peer come
-# by number from kernels, and by NCCL's words from process groups.
-_COMM_MESSAGE = re.compile(
-    r"\bgloo/(transport|rendezvous)/|/distributed/store/tcp_utils\."
-    r"|NCCL error(\([26]\)| \S+ '(unhandled system error|remote process exited))"
-)
 _installed = contextlib.ExitStack()
 
 
@@ -52,4 +46,4 @@ def rankwatch_uninstrument(framework: str) -> None:
 
 @hookimpl
 def rankwatch_is_comm_error(error: BaseException) -> bool:
-    return type(error) in (RuntimeError, OSError, ValueError) and _COMM_MESSAGE.search(str(error)) is not None
+    return errors.is_comm_error(error)

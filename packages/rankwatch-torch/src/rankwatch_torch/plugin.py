@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import re
 
 from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recipe, Recorder
+from rankwatch_torch import errors
 from rankwatch_torch.support import SUPPORT
 
 RANKWATCH_API = 1
 
-# gloo, and c10d's own checks, raise plain RuntimeErrors. gloo's name its source file; a job's own lost socket does not.
-_COMM_MESSAGE = re.compile(
-    r"\bgloo/|^Operation timed out!|pair closure|NCCL communicator|monitoredBarrier|mismatch between collectives"
-    r"|NCCL (operation (timed out|failed)|Async Error)"
-)
 _installed = contextlib.ExitStack()
 
 
@@ -61,6 +56,4 @@ def rankwatch_recipe() -> Recipe | None:
 
 @hookimpl
 def rankwatch_is_comm_error(error: BaseException) -> bool:
-    if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
-        return True
-    return type(error) is RuntimeError and _COMM_MESSAGE.search(str(error)) is not None
+    return errors.is_comm_error(error)

@@ -1,8 +1,20 @@
-"""What the frameworks call things. It is here, and not in their adapters, as a stored run is read without those."""
+"""The names, variables and paths of the frameworks that rankwatch comes with adapters for.
+
+The core names them nowhere else. They are here, and not in the adapters, as a stored run is read without those.
+"""
 
 from __future__ import annotations
 
 import re
+
+PACKAGES = ("torch", "paddle")
+"""The frameworks' top-level packages. Each one's adapter is the package `rankwatch_NAME`."""
+
+FOLDERS = {"torch": "packages/rankwatch-torch", "paddle": "packages/rankwatch-paddle", "mpi": "plugins/rankwatch-mpi"}
+"""Where each backend's distribution lies in rankwatch's repository."""
+
+DEFAULT_BACKEND = "torch"
+"""The one that a user who has none is told to install."""
 
 SPELLINGS = {
     "": {"init": "init_process_group", "destroy": "destroy_process_group"},
@@ -13,6 +25,32 @@ SPELLINGS = {
 
 LAUNCH_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "PADDLE_MASTER")
 """Equal on the ranks of one launch."""
+
+MPI_RANK_VARIABLES = (("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
+RANK_VARIABLES = (
+    ("PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE"),
+    ("RANK", "WORLD_SIZE"),
+    *MPI_RANK_VARIABLES,
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+)
+"""The pairs that hold a rank and a world size. The first is always a launcher's; a scheduler may set the second or the
+last for a whole node."""
+
+RESTART_COUNT, MOST_RESTARTS = "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"
+"""The variables in which a launcher says how often it has restarted the ranks, and how often it will."""
+
+MESSAGES_WITHOUT_CALLBACKS = ("gloo",)
+"""The backends whose sends and receives have no futures, so that their end runs no callback."""
+
+UNEVEN_INPUTS_HINT = "for PyTorch's DDP, see Join"
+"""Where to read about ranks that take different numbers of steps."""
+
+UNSEEN_CALL = re.compile(
+    r"store\w*(\(\))?\.(wait|get|multi_get|queue_pop)\("
+    r"|(comm|\.native)\w*\.(barrier|bcast|(all)?(reduce|gather)|scatter|alltoall|send|recv|probe)\w*\(",
+    re.IGNORECASE,
+)
+"""Matches a line of source that waits for other ranks in a call that no journal shows."""
 
 WATCHDOG_ABORT = re.compile(r"Watchdog caught collective|remote process exited|nccl(Remote|System)Error")
 """In the message with which NCCL's watchdog aborts a rank over a timeout or a lost peer."""
@@ -29,7 +67,20 @@ def device_error(message: str) -> str:
     return message[found.start() :] if found else ""
 
 
+def is_kernel_fault(message: str) -> bool:
+    """Whether an error's message says that a kernel has faulted on the rank's own GPU."""
+    return "CUDA error" in device_error(message) and "out of memory" not in message
+
+
+def sets_up_communicator(backend: str) -> bool:
+    """Whether a `connect` or `split` on this backend is NCCL's setting up of a communicator."""
+    return backend.startswith("nccl+")
+
+
 # The rest match the files of a stack.
+
+GENERATED = re.compile(r"/torchinductor[^/]*/|/\w\w/c[a-z2-7]{51}\.py$")
+"""What a framework's compiler writes."""
 
 LOADER = re.compile(r"/utils/data/dataloader\.py$|/paddle/io/(reader|dataloader/dataloader_iter)\.py$")
 LOADER_WORKER = re.compile(r"/utils/data/_utils/worker\.py$|/paddle/io/dataloader/worker\.py$")

@@ -14,7 +14,7 @@ from rankwatch.backend import Work
 from rankwatch.interrupts import ignoring
 from rankwatch.record.cuda import RELAXED_CAPTURE
 from rankwatch.record.cuda import stream_id as stream_id
-from rankwatch.record.lifetime import ProcessBound
+from rankwatch.record.lifetime import ProcessBound as ProcessBound
 from rankwatch.task import State
 
 FOREIGN_STREAM = 1

@@ -16,7 +16,7 @@ from rankwatch.journal.notes import NotesWriter, ProcessInfo
 from rankwatch.record import handlers
 from rankwatch.record.dumpfile import DumpFile
 
-_LAUNCH_VARIABLES = (*frameworks.LAUNCH_VARIABLES, "TORCHELASTIC_RESTART_COUNT")
+_LAUNCH_VARIABLES = (*frameworks.LAUNCH_VARIABLES, frameworks.RESTART_COUNT)
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _ending_signals: set[int] = set()
 """Those that faulthandler has been given, perhaps before a fork."""
@@ -44,8 +44,7 @@ def _describe() -> ProcessInfo:
         launch=digest(*map(os.environ.get, _LAUNCH_VARIABLES)),
         rank=rank,
         size=size,
-        restarts_left=(launch.number("TORCHELASTIC_MAX_RESTARTS") or 0)
-        > (launch.number("TORCHELASTIC_RESTART_COUNT") or 0),
+        restarts_left=(launch.number(frameworks.MOST_RESTARTS) or 0) > (launch.number(frameworks.RESTART_COUNT) or 0),
     )
 
 
