@@ -12,6 +12,7 @@ PLUGINS = sorted(str(path.parent) for path in Path("plugins").glob("*/pyproject.
 BENCHMARKS = (
     "latency",
     "idle",
+    "startup",
     "overhead",
     "overhead-paddle",
     "overhead-nccl",
@@ -95,6 +96,7 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def build(session: nox.Session) -> None:
     """Build each distribution into dist/."""
-    session.install("build")
+    session.install("build", "twine")
     for package in PACKAGES + PLUGINS:
         session.run("python", "-m", "build", "--outdir", "dist", package, silent=True)
+    session.run("twine", "check", "--strict", *map(str, Path("dist").glob("rankwatch*")))

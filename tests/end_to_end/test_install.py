@@ -41,6 +41,7 @@ def test_installed_copy_runs_the_example(tmp_path, origin):
         if not _OURS.match(entry.name):
             (site / entry.name).symlink_to(entry)
     shutil.copytree(ROOT / "packages", source / "packages", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "VERSION", source)
     python = venv / "bin" / "python"
     call(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *origin(source))
     shutil.rmtree(source)
