@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from rankwatch.backend import bus_factor
 from rankwatch_bench.cli.model import model as command
-from rankwatch_bench.collectives import bus_factor, named
+from rankwatch_bench.collectives import named
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import inputs, load, logs
 from rankwatch_bench.model.sweep import Options

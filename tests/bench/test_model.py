@@ -7,7 +7,8 @@ from statistics import median
 
 import pytest
 
-from rankwatch_bench.collectives import COLLECTIVES, bus_factor
+from rankwatch.backend import bus_factor
+from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import Curve, Fitted, NotMeasured, inputs, picture
 from rankwatch_bench.model.fitting import fit

@@ -64,6 +64,33 @@ def test_plugin_that_is_switched_off_still_offers_its_backend():
     assert len(warnings) == 1 and "offer" in plugins.call("rankwatch_backend")
 
 
+def with_hook(hook, *implementations, warn=pytest.fail):
+    """Plugins that are asked in the order given."""
+    plugins = Plugins(TOOLS, warn)
+    for number, implementation in enumerate(reversed(implementations)):
+        plugins.register(type("Plugin", (), {"RANKWATCH_API": 1, hook: hookimpl(implementation)})(), f"p{number}")
+    return plugins
+
+
+def test_firstresult_hook_skips_a_broken_plugin_and_asks_none_after_the_first_answer():
+    warnings = []
+    answers = (lambda self: None, lambda self: 1 / 0, lambda self: "first", lambda self: pytest.fail("it was asked"))
+    plugins = with_hook("rankwatch_open_exchange", *answers, warn=warnings.append)
+    assert plugins.call("rankwatch_open_exchange") == ["first"]
+    assert len(warnings) == 1 and "ZeroDivisionError" in warnings[0]
+
+
+def test_other_hooks_gather_every_answer():
+    plugins = with_hook("rankwatch_diagnose", lambda self: "first", lambda self: None, lambda self: "last")
+    assert plugins.call("rankwatch_diagnose") == ["first", "last"]
+
+
+def test_error_in_creating_a_group_is_raised_and_no_other_plugin_is_tried():
+    plugins = with_hook("rankwatch_create_group", lambda self: 1 / 0, lambda self: pytest.fail("it was asked"))
+    with pytest.raises(ZeroDivisionError):
+        plugins.call("rankwatch_create_group")
+
+
 def test_listing_names_built_in_plugins_and_says_why_one_is_off(tmp_path):
     env = environment(**toys.env(toys.install_plugin(tmp_path, "rankwatch", "RANKWATCH_API = 99")))
     found = {plugin["name"]: plugin for plugin in json.loads(rankwatch("plugins", "--json", env=env).stdout)["plugins"]}

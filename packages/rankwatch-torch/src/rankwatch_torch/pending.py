@@ -14,10 +14,10 @@ import torch
 
 from rankwatch import CommError, CommTimeout
 from rankwatch.backend import Request, Work
-from rankwatch.comm.threads import Latch, start_thread
 from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.device import Ordered, relaxed_capture
 from rankwatch.record.lifetime import ProcessBound
+from rankwatch.threads import Latch, start_thread
 from rankwatch_torch import streams
 
 NEVER = timedelta(days=400)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rankwatch.verdict import Verdict
 
-if TYPE_CHECKING:
-    from rankwatch.comm.task import Task
-
 
 class RankwatchError(Exception):
-    """The base of them all."""
+    """The base of every error that rankwatch raises."""
 
 
 class BackendNotFound(RankwatchError, LookupError):
@@ -61,10 +58,10 @@ class CommTimeout(CommError, TimeoutError):
         print(error.task, error.verdict and error.verdict.culprits)
     """
 
-    def __init__(self, message: str, task: Task | None = None, ask: Callable[[], Verdict | None] | None = None) -> None:
+    def __init__(self, message: str, task: Any = None, ask: Callable[[], Verdict | None] | None = None) -> None:
         super().__init__(message)
         self.task = task
-        """It can be waited for again, unless its group was aborted."""
+        """The call's `rankwatch.Task`, or None. It can be waited for again, unless its group was aborted."""
         self._ask = ask
 
     @cached_property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
     from rankwatch.backend import Backend, Connection, Declaration, Offer
     from rankwatch.exchange import Exchange
-    from rankwatch.record import Recipe, Recorder
     from rankwatch.snapshot import Snapshot
     from rankwatch.task import CommTask, GroupInfo
     from rankwatch.verdict import Explanation, Verdict
@@ -59,8 +58,11 @@ def rankwatch_adapter() -> Adapter | None:
 
 
 @hookspec
-def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
-    """Start reporting the framework's calls to `recorder`. Called on the thread that imports its module."""
+def rankwatch_instrument(framework: str, recorder: Any) -> None:
+    """Start reporting the framework's calls to a `rankwatch.record.Recorder`.
+
+    Called on the thread that imports the framework's module.
+    """
 
 
 @hookspec
@@ -69,8 +71,11 @@ def rankwatch_uninstrument(framework: str) -> None:
 
 
 @hookspec
-def rankwatch_recipe() -> Recipe | None:
-    """Say how to build this adapter's compiled module, without importing its framework. `Recorder.load` loads it."""
+def rankwatch_recipe() -> Any:
+    """Return a `rankwatch.record.Recipe` for this adapter's compiled module, or None, without importing its framework.
+
+    `Recorder.load` loads what is built from it.
+    """
 
 
 @hookspec

@@ -1,4 +1,4 @@
-"""Each op, described once."""
+"""Each op and dtype, described once."""
 
 from __future__ import annotations
 
@@ -10,25 +10,31 @@ Flow = Literal["all", "from_root", "to_root", "pairwise", "out", "in", "create",
 
 
 class Op(NamedTuple):
+    """What is true of an op on every backend."""
+
     flow: Flow
     """Which way data moves, and so whom a member cannot finish without."""
     agree: tuple[str, ...] = ()
     """The arguments that must be equal on every member."""
+    buffers: Literal["in_place", "in_parts"] | None = None
+    """Whether a collective has one tensor, or one with a part for each member. None for any other op."""
+    passes: int | None = None
+    """How many times the other ranks' bytes cross each link. None where the whole buffer crosses it once."""
 
 
 _DATA = ("dtype", "count")
 
 # `count` is whichever size every member knows: the whole buffer for all_gather and reduce_scatter
 # (their parts may be uneven), and one member's part for gather and scatter.
-OPS: dict[str, Op] = {
-    "all_reduce": Op("all", (*_DATA, "reduce_op")),
-    "reduce": Op("to_root", (*_DATA, "reduce_op", "root")),
-    "broadcast": Op("from_root", (*_DATA, "root")),
-    "all_gather": Op("all", _DATA),
-    "gather": Op("to_root", (*_DATA, "root")),
-    "scatter": Op("from_root", (*_DATA, "root")),
-    "reduce_scatter": Op("all", (*_DATA, "reduce_op")),
-    "all_to_all": Op("pairwise"),
+_TABLE: dict[str, Op] = {
+    "all_reduce": Op("all", (*_DATA, "reduce_op"), "in_place", passes=2),
+    "reduce": Op("to_root", (*_DATA, "reduce_op", "root"), "in_place"),
+    "broadcast": Op("from_root", (*_DATA, "root"), "in_place"),
+    "all_gather": Op("all", _DATA, "in_parts", passes=1),
+    "gather": Op("to_root", (*_DATA, "root"), "in_parts", passes=1),
+    "scatter": Op("from_root", (*_DATA, "root"), "in_parts", passes=1),
+    "reduce_scatter": Op("all", (*_DATA, "reduce_op"), "in_parts", passes=1),
+    "all_to_all": Op("pairwise", (), "in_parts", passes=1),
     "barrier": Op("all"),
     "monitored_barrier": Op("all"),
     "send": Op("out", _DATA),
@@ -41,6 +47,21 @@ OPS: dict[str, Op] = {
 }
 _OPAQUE = Op("local")
 
+COLLECTIVES = tuple(name for name, op in _TABLE.items() if op.buffers)
+"""The collectives that move data."""
+OPS = (*COLLECTIVES, "barrier", "send", "recv", "batch")
+"""The ops of the collectives API."""
+IN_PLACE = tuple(name for name, op in _TABLE.items() if op.buffers == "in_place")
+IN_PARTS = tuple(name for name, op in _TABLE.items() if op.buffers == "in_parts")
+REDUCING = tuple(name for name, op in _TABLE.items() if "reduce_op" in op.agree)
+ROOTED = tuple(name for name, op in _TABLE.items() if "root" in op.agree)
+
+REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+COMPLEX = ("complex64", "complex128")
+DTYPES = ("bool", *INTEGERS, *FLOATS, *COMPLEX)
+
 TAKES_SHORT_MESSAGES = ("gloo", "mpi")
 """The backends on which a receive's buffer may be larger than the message."""
 BYTES = ("uint8", "int8")
@@ -48,19 +69,31 @@ BYTES = ("uint8", "int8")
 
 
 class Arguments(Protocol):
+    """A call of any kind: it has an attribute for each argument that must agree."""
+
     @property
-    def op(self) -> str: ...
+    def op(self) -> str:
+        """The name of the op."""
+
     @property
-    def count(self) -> int: ...
+    def count(self) -> int:
+        """The size that every member knows, in elements."""
 
 
 def flow(op: str) -> Flow:
-    return OPS.get(op, _OPAQUE).flow
+    """Which way an op moves data. An op that is not known waits for no one."""
+    return _TABLE.get(op, _OPAQUE).flow
+
+
+def bus_factor(op: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests reckons it."""
+    passes = _TABLE.get(op, _OPAQUE).passes
+    return 1.0 if passes is None else passes * (ranks - 1) / ranks
 
 
 def agreed(call: Arguments) -> dict[str, object]:
     """What the other end of this call must have passed too."""
-    op = OPS.get(call.op, _OPAQUE)
+    op = _TABLE.get(call.op, _OPAQUE)
     values: dict[str, object] = {"op": "message" if op.flow in ("in", "out") else call.op}
     for name in op.agree:
         values[name] = getattr(call, name)
@@ -70,7 +103,8 @@ def agreed(call: Arguments) -> dict[str, object]:
 
 
 def only_copies(op: str) -> bool:
-    agree = OPS.get(op, _OPAQUE).agree
+    """Whether an op moves its data without computing on it."""
+    agree = _TABLE.get(op, _OPAQUE).agree
     return "dtype" in agree and "reduce_op" not in agree
 
 
@@ -94,4 +128,5 @@ def width(dtype: str) -> int:
 
 
 def signature(call: Arguments) -> str:
+    """A text that is equal for calls that agree."""
     return "|".join(map(str, agreed(call).values()))

@@ -17,10 +17,14 @@ TOOLS = "rankwatch.tools"
 
 _RELIED_ON = ("rankwatch_backend", "rankwatch_create_group")
 """The job calls for these, so they outlast a failure of their plugin's observing."""
+_ERRORS_PROPAGATE = ("rankwatch_create_group",)
+"""To fall back on another plugin on one rank would hang the other ranks."""
 
 
 @dataclass(frozen=True)
 class PluginInfo:
+    """A plugin that was found: where it comes from, its hooks, and why it is switched off, if it is."""
+
     name: str
     group: str
     distribution: str = ""
@@ -47,6 +51,7 @@ class Plugins:
         self._pluggy.add_hookspecs(hookspecs)
 
     def load(self) -> Plugins:
+        """Load every installed plugin of the group, in the order of their names."""
         for entry in sorted(metadata.entry_points(group=self._group), key=lambda entry: entry.name):
             origin = (entry.dist.name, entry.dist.version) if entry.dist else ()
             name = entry.name if entry.name not in self.found else f"{entry.name} ({entry.value})"
@@ -54,9 +59,11 @@ class Plugins:
         return self
 
     def register(self, plugin: object, name: str) -> None:
+        """Add a plugin that has no entry point."""
         self._add(PluginInfo(name, self._group), lambda: plugin)
 
     def implements(self, hook: str) -> bool:
+        """Whether a plugin that is switched on has this hook."""
         return bool(self._active(hook))
 
     def failures(self, hook: str) -> list[str]:
@@ -67,13 +74,16 @@ class Plugins:
     def call(
         self, hook: str, *, expect: type = object, on_error: Callable[[], None] | None = None, **arguments: object
     ) -> list[Any]:
-        """Return the results that are not None, in pluggy's order."""
+        """Call a hook, and return the results that are not None, in pluggy's order.
+
+        A `firstresult` hook stops at its first result. `on_error` runs before a plugin that raised is switched off.
+        """
         results = []
         for impl in self._active(hook):
             try:
                 result = _result(impl, expect, arguments)
             except (Exception, SystemExit) as error:
-                if raised_by_signal_handler(error):
+                if hook in _ERRORS_PROPAGATE or raised_by_signal_handler(error):
                     raise
                 if on_error:
                     on_error()
@@ -81,12 +91,9 @@ class Plugins:
             else:
                 if result is not None:
                     results.append(result)
+                    if getattr(self._pluggy.hook, hook).spec.opts["firstresult"]:
+                        break
         return results
-
-    def first(self, hook: str, *, expect: type, **arguments: object) -> Any:
-        """The first result that is not None. An error propagates: a fallback on one rank would hang the others."""
-        results = (_result(impl, expect, arguments) for impl in self._active(hook))
-        return next((result for result in results if result is not None), None)
 
     def _active(self, hook: str) -> list[pluggy.HookImpl]:
         impls = reversed(getattr(self._pluggy.hook, hook).get_hookimpls())

@@ -1,38 +1,16 @@
-"""The collectives by name, and how their bandwidth is reckoned. Sizes and factors are those of nccl-tests."""
+"""The collectives that can be measured, and how other tools spell them."""
 
 from __future__ import annotations
 
+from rankwatch import backend
+from rankwatch.backend import bus_factor as bus_factor
 from rankwatch_bench.errors import BadInput
 
-# How many times the bytes of the other ranks cross each link; None where the whole buffer crosses it once.
-_PASSES = {
-    "all_reduce": 2,
-    "reduce": None,
-    "broadcast": None,
-    "all_gather": 1,
-    "gather": 1,
-    "scatter": 1,
-    "reduce_scatter": 1,
-    "all_to_all": 1,
-    "sendrecv": None,
-    "send": None,
-    "barrier": None,
-}
-COLLECTIVES = tuple(_PASSES)
+COLLECTIVES = (*backend.COLLECTIVES, "sendrecv", "send", "barrier")
 """`sendrecv` is a ring in which each rank sends and receives at once, and `send` is one message one way."""
 
-WIDTHS = {
-    **dict.fromkeys(("bool", "uint8", "int8"), 1),
-    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
-    **dict.fromkeys(("int32", "float32"), 4),
-    **dict.fromkeys(("int64", "float64", "complex64"), 8),
-    "complex128": 16,
-}
-"""The bytes of an element."""
-IN_PLACE = ("all_reduce", "reduce", "broadcast")
-REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-ROOTED = ("reduce", "broadcast", "gather", "scatter")
-IN_PARTS = ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
+WIDTHS = {dtype: backend.width(dtype) for dtype in backend.DTYPES}
+"""The bytes of an element of each dtype that a backend may have."""
 
 _SPELLINGS = {name.replace("_", ""): name for name in COLLECTIVES} | {"recv": "send", "bcast": "broadcast"}
 
@@ -43,9 +21,3 @@ def named(name: str) -> str:
     if found is None:
         raise BadInput(f"{name!r} is no collective. Choose from: {', '.join(COLLECTIVES)}")
     return found
-
-
-def bus_factor(collective: str, ranks: int) -> float:
-    """Bus bandwidth over algorithm bandwidth."""
-    passes = _PASSES[collective]
-    return 1.0 if passes is None else passes * (ranks - 1) / ranks

@@ -13,9 +13,9 @@ from dataclasses import replace
 
 from rankwatch import CommError
 from rankwatch.backend import Request, Work
-from rankwatch.comm.threads import Latch, start_thread
 from rankwatch.ops import signature
 from rankwatch.text import ranks
+from rankwatch.threads import Latch, start_thread
 from rankwatch_paddle.comm import pool
 from rankwatch_paddle.comm.gloo import Gloo
 from rankwatch_paddle.comm.lines import Line

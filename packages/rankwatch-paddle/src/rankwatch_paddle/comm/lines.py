@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankwatch import CommError
-from rankwatch.comm.threads import start_thread
 from rankwatch.interrupts import raised_by_signal_handler
+from rankwatch.threads import start_thread
 
 Address = tuple[str, int]
 

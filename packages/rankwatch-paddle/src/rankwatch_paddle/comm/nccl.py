@@ -8,9 +8,9 @@ from typing import Any
 
 from rankwatch import CommError
 from rankwatch.backend import Request, Work
-from rankwatch.comm.threads import StartLocks
 from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.device import Captured, Ordered
+from rankwatch.threads import StartLocks
 from rankwatch_paddle import private, streams
 from rankwatch_paddle.plugin import rankwatch_is_comm_error
 

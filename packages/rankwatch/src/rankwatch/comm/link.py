@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from rankwatch.backend import Connection, Declaration, Request, Work
 from rankwatch.comm.meeting import Meeting
 from rankwatch.comm.task import Part, Task
-from rankwatch.comm.threads import Latch, StartLocks
 from rankwatch.comm.watchdog import Watchdog
 from rankwatch.errors import CommAborted, GroupClosed, NotAMember
 from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.lifetime import never_free
 from rankwatch.task import GroupInfo
 from rankwatch.text import ranks
+from rankwatch.threads import Latch, StartLocks
 
 if TYPE_CHECKING:
     from rankwatch.comm.world import World
@@ -321,6 +321,6 @@ class _Connecting(Work):
         if not self._meeting.wait(timeout):
             return False
         group = Declaration(link.name, link.members, link.rank, link.timeout, self._meeting.key, link.is_world)
-        made = world.plugins.first("rankwatch_create_group", expect=Connection, backend=world.backend, group=group)
-        link._adopt(made or world.backend.connect(group))
+        made = world.plugins.call("rankwatch_create_group", expect=Connection, backend=world.backend, group=group)
+        link._adopt(made[0] if made else world.backend.connect(group))
         return True

@@ -16,10 +16,10 @@ import zlib
 from collections.abc import Sequence
 
 from rankwatch.backend import Backend
-from rankwatch.comm.threads import Latch
 from rankwatch.errors import CommAborted, CommError, GroupConflict
 from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.text import numbers
+from rankwatch.threads import Latch
 
 _NONCE = 16
 _NO_DIGEST = bytes(16)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from rankwatch.backend import Request, Work
 from rankwatch.comm import checks
-from rankwatch.comm.threads import acquire
 from rankwatch.comm.tracing import Trace, as_task
 from rankwatch.errors import CommAborted, CommError, CommTimeout
 from rankwatch.interrupts import raised_by_signal_handler
@@ -17,6 +16,7 @@ from rankwatch.record import labels
 from rankwatch.report import terminal
 from rankwatch.task import CommTask, Label, State
 from rankwatch.text import ranks, spell_labels
+from rankwatch.threads import acquire
 
 if TYPE_CHECKING:
     from rankwatch.comm.link import Link

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from rankwatch.comm.threads import start_thread
+from rankwatch.threads import start_thread
 
 if TYPE_CHECKING:
     from rankwatch.comm.link import Link

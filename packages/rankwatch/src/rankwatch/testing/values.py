@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy
 
-from rankwatch.backend import COMPLEX, DTYPES, REDUCE_OPS
+from rankwatch.backend import COMPLEX, DTYPES, REDUCE_OPS, REDUCING
 from rankwatch.comm.group import Group, Recv, Send
 from rankwatch.comm.task import Task
 from rankwatch.errors import Unsupported
 from rankwatch.testing.stage import Stage
 
-_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _UFUNCS: dict[str, Any] = {
     "sum": numpy.add,
     "avg": numpy.add,
@@ -191,7 +190,7 @@ def check_op(op: str, stage: Stage) -> None:
     kinds = [
         (dtype, reduce_op)
         for dtype in (("",) if op == "barrier" else DTYPES)
-        for reduce_op in (REDUCE_OPS if op in _REDUCING else ("",))
+        for reduce_op in (REDUCE_OPS if op in REDUCING else ("",))
     ]
     needed = {"send": ("send", "recv"), "recv": ("send", "recv"), "batch": ("batch", "send", "recv")}.get(op, (op,))
     claimed = [kind for kind in kinds if not any(stage.support.lack(one, *kind) for one in needed)]

@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 from rankwatch import hookimpl
+from rankwatch.backend import bus_factor
 from rankwatch.text import printable
 from rankwatch_bench import units
 from rankwatch_bench.cli.parameters import COLLECTIVE, Parsed
-from rankwatch_bench.collectives import bus_factor
 from rankwatch_bench.errors import BadInput
 
 RANKWATCH_API = 1

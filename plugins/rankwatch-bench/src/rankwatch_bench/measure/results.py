@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy
 from msgspec import Struct, structs
 
+from rankwatch.backend import bus_factor
 from rankwatch_bench import outputs
-from rankwatch_bench.collectives import bus_factor
 from rankwatch_bench.measure.settings import Settings, Sweep
 from rankwatch_bench.measure.trial import Sample
 

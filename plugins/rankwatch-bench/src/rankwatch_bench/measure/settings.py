@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.backend import DTYPES, REDUCE_OPS, Support
+from rankwatch.backend import DTYPES, IN_PARTS, REDUCE_OPS, REDUCING, ROOTED, Support
 from rankwatch.text import numbers
 from rankwatch_bench import outputs, units
-from rankwatch_bench.collectives import COLLECTIVES, IN_PARTS, REDUCING, ROOTED, WIDTHS
+from rankwatch_bench.collectives import COLLECTIVES, WIDTHS
 from rankwatch_bench.errors import BadInput
 
 MOST_SIZES = 10_000

@@ -8,8 +8,8 @@ from functools import partial
 from msgspec import Struct
 
 from rankwatch import Group, Task
-from rankwatch.backend import Request
-from rankwatch_bench.collectives import IN_PLACE, WIDTHS
+from rankwatch.backend import IN_PLACE, Request
+from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.job.requests import bind, bind_batch, lengths
 from rankwatch_bench.job.team import Team
 from rankwatch_bench.measure.settings import Settings, Sweep

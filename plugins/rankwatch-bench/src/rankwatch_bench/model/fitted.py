@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from rankwatch.backend import bus_factor
 from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model.curve import LARGEST_SIZE, MOST_RANKS, Curve
@@ -144,7 +145,7 @@ def _share(collective: str, ranks: int, per_host: int | None) -> float:
     """How much of the buffer crosses the slowest link. What goes straight to a rank on the same host does not."""
     if collective in _DIRECT and per_host and per_host < ranks:
         return (ranks - per_host) / ranks
-    return collectives.bus_factor(collective, ranks)
+    return bus_factor(collective, ranks)
 
 
 def _on_as_many_hosts(curve: Curve, ranks: int, per_host: int | None) -> float:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import compress
 
+from rankwatch.backend import REDUCING
 from rankwatch.text import shorten
 from rankwatch_bench import collectives, units
-from rankwatch_bench.collectives import REDUCING
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import world
 from rankwatch_bench.model.sweep import Options, Sweep

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby, product
 
+from rankwatch.backend import bus_factor
 from rankwatch_bench import units
-from rankwatch_bench.collectives import COLLECTIVES, bus_factor
+from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model.curve import LARGEST_SIZE, Curve
 from rankwatch_bench.model.fitted import Fitted, layout

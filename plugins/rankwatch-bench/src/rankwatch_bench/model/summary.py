@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from rankwatch.backend import bus_factor
 from rankwatch.text import names, printable
 from rankwatch_bench import units
-from rankwatch_bench.collectives import bus_factor
 from rankwatch_bench.model.curve import Curve
 from rankwatch_bench.model.fitted import Fitted
 

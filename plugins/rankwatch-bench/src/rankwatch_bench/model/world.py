@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
 
-from rankwatch_bench.collectives import IN_PARTS, WIDTHS, bus_factor
+from rankwatch.backend import IN_PARTS, bus_factor
+from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model.curve import MOST_RANKS
 from rankwatch_bench.model.sweep import Options, spelled

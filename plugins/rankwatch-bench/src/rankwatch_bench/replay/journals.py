@@ -9,11 +9,11 @@ from itertools import accumulate
 from pathlib import Path
 
 from rankwatch import ANY, CommTask, State, tools
-from rankwatch.backend import OPS, REDUCE_OPS
+from rankwatch.backend import OPS, REDUCE_OPS, REDUCING
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import Channel
 from rankwatch.text import ranks
-from rankwatch_bench.collectives import REDUCING, WIDTHS
+from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.replay.trace import MESSAGES, Call, Faulty, Trace, TracedGroup, shared
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from rankwatch_bench.collectives import REDUCING
+from rankwatch.backend import REDUCING
 from rankwatch_bench.replay.trace import MESSAGES, Call
 
 

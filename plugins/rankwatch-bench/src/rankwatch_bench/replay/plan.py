@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rankwatch.backend import Support
-from rankwatch_bench.collectives import REDUCING, WIDTHS
+from rankwatch.backend import REDUCING, Support
+from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.replay import groups, journals, verdicts
 from rankwatch_bench.replay.et import files, reader

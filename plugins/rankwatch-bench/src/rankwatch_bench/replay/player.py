@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rankwatch import Group, Task
-from rankwatch.backend import Request
-from rankwatch_bench.collectives import IN_PLACE, WIDTHS
+from rankwatch.backend import IN_PLACE, Request
+from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.job.requests import bind, bind_batch, lengths
 from rankwatch_bench.job.team import Team
 from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, Trace, TracedGroup

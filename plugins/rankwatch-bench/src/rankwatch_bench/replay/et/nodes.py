@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rankwatch import ANY
-from rankwatch.backend import REDUCE_OPS
-from rankwatch_bench.collectives import ROOTED, WIDTHS
+from rankwatch.backend import REDUCE_OPS, ROOTED
+from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, TracedGroup, shared
 
 MOST_RANKS = 1 << 20

@@ -1,4 +1,4 @@
-"""What a backend implements. The core checks arguments, connects lazily, keeps the time and records."""
+"""The classes that a backend implements, and the values that it is given."""
 
 from __future__ import annotations
 
@@ -10,14 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankwatch.task import ANY
-
-COLLECTIVES = ("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all")
-OPS = (*COLLECTIVES, "barrier", "send", "recv", "batch")
-REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
-INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-COMPLEX = ("complex64", "complex128")
-DTYPES = ("bool", *INTEGERS, *FLOATS, *COMPLEX)
 
 _SPIN = 0.01
 _LONGEST_NAP = 0.001

@@ -1,4 +1,4 @@
-"""Locks and threads for the API. A signal handler may raise at any point in them, and leaves no lock held."""
+"""Locks and threads for code in a rank. A signal handler may raise at any point in them, and leaves no lock held."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
 from rankwatch.interrupts import raised_by_signal_handler
-from rankwatch.record import start_chore
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+CHORE_PREFIX = "rankwatch: "
+"""Starts the name of each thread that never issues a call."""
 
 
 class StartLocks:
@@ -26,6 +28,7 @@ class StartLocks:
         """The thread that is starting a batch. NCCL would put another thread's call into that batch."""
 
     def message(self, peer: Hashable, start: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `start` under the lock of the messages with a peer."""
         lock = self._peers.get(peer) or self._peers.setdefault(peer, threading.RLock())
         while True:
             with lock:
@@ -35,6 +38,7 @@ class StartLocks:
                 pass  # the batch has been started
 
     def batch(self, start: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `start` while no other call is being started."""
         with self.collectives:
             try:
                 self._batching = threading.get_ident()
@@ -78,11 +82,20 @@ class Latch:
         return self._claimed.acquire(False)
 
     def set(self) -> None:
+        """End the wait, now and in future."""
         self._is_set = True
         self._unset.release()
 
     def wait(self, timeout: float) -> bool:
+        """Wait until it is set, or return False."""
         return self._is_set or self._unset.acquire(True, timeout)
+
+
+def start_chore(target: Callable[[], object], name: str) -> threading.Thread:
+    """Start a thread that never issues a call, and so never stands in the way of proving a deadlock."""
+    thread = threading.Thread(target=target, name=CHORE_PREFIX + name, daemon=True)
+    thread.start()
+    return thread
 
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
