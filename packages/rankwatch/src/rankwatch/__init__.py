@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from rankwatch.adapter import Versions
 from rankwatch.errors import (
     BackendNotFound,
     CommAborted,
@@ -102,6 +103,7 @@ __all__ = [
     "Timings",
     "Unsupported",
     "Verdict",
+    "Versions",
     "attach",
     "hookimpl",
     "init",
