@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+import hasty
 import pytest
 import toys
 from nodes import Nodes
@@ -58,8 +59,7 @@ def test_job_that_handles_ctrl_c_twice_runs_on_and_its_later_fault_is_named(tmp_
         raise ValueError  # !
     """
     python, *_, script = toys.job(tmp_path, body)
-    hasty = "import rankwatch.watch.supervise as s, rankwatch.cli.main as m; s._INSISTED = 0.1; m.main()"
-    with Run(tmp_path, [python, script], env=toys.env(), watcher=[python, "-c", hasty]) as run:
+    with Run(tmp_path, [python, script], env=toys.env(), watcher=hasty.command(interrupt_grace=0.1)) as run:
         for word in ("ready", "handled"):
             run.wait_for(word)
             os.killpg(run.process.pid, signal.SIGINT)

@@ -1,7 +1,29 @@
-"""The `rankwatch` command, with less of the grace of `--on-fault kill`, which most tests would only wait out."""
+"""The `rankwatch` command with short timings, which most tests would only wait out.
+
+As a script it takes the command's own arguments. `command` gives one with further changes:
+
+    Run(tmp_path, job, watcher=hasty.command(restart_grace=2))
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
 
 from rankwatch.cli.main import main
-from rankwatch.watch import policy
+from rankwatch.watch.timings import Timings
 
-policy._GRACE, policy._PROVISIONAL_GRACE, policy._DEATH_GRACE = 0.5, 4.0, 3.0
-main()
+TIMINGS = Timings(poll_period=0.1, kill_grace=0.5, provisional_grace=4.0, death_grace=3.0)
+
+
+def command(*, before="", **changes):
+    """The command line of a watcher with other `Timings` fields. It first runs the Python code `before`."""
+    load = f"import runpy; hasty = runpy.run_path({str(Path(__file__))!r})"
+    return [sys.executable, "-c", f"{before}\n{load}; hasty['run'](**{changes!r})"]
+
+
+def run(**changes):
+    main(replace(TIMINGS, **changes))
+
+
+if __name__ == "__main__":
+    run()

@@ -8,23 +8,32 @@ import click
 
 from rankwatch.cli import console
 from rankwatch.plugins import TOOLS, Plugins
+from rankwatch.watch.timings import Timings
+
+TIMINGS = "rankwatch.timings"
+"""The key of the watcher's timings in click's `Context.meta`."""
 
 
-@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="rankwatch")
-@click.pass_context
-def _rankwatch(context: click.Context) -> None:
-    """Name the rank, line and cause when a distributed training job hangs."""
-    if context.invoked_subcommand is None:
-        raise click.UsageError(f"Missing command. Choose from: {', '.join(sorted(_rankwatch.commands))}.")
+def _group(timings: Timings) -> click.Group:
+    @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+    @click.version_option(package_name="rankwatch")
+    @click.pass_context
+    def rankwatch(context: click.Context) -> None:
+        """Name the rank, line and cause when a distributed training job hangs."""
+        context.meta[TIMINGS] = timings
+        if context.invoked_subcommand is None:
+            raise click.UsageError(f"Missing command. Choose from: {', '.join(sorted(rankwatch.commands))}.")
+
+    return rankwatch
 
 
-def main() -> None:
-    plugins = Plugins(TOOLS, console.warn).load()
+def main(timings: Timings | None = None) -> None:
+    """Run the command line, and exit with its status. `timings` replaces the watcher's usual periods and graces."""
+    group, plugins = _group(timings or Timings()), Plugins(TOOLS, console.warn).load()
     for command in plugins.call("rankwatch_command", expect=click.Command):
-        _rankwatch.add_command(command)
+        group.add_command(command)
     try:
-        status = _rankwatch.main(prog_name="rankwatch", standalone_mode=False, obj=plugins)
+        status = group.main(prog_name="rankwatch", standalone_mode=False, obj=plugins)
     except click.ClickException as error:
         console.error(" ".join(error.format_message().split()))
         status = error.exit_code

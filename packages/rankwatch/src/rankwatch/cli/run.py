@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from rankwatch.cli import console
+from rankwatch.cli.main import TIMINGS
 from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import Plugins
 from rankwatch.report import terminal
@@ -75,7 +76,7 @@ def run(
     if kill_after is not None and on_fault != "kill":
         console.warn("--kill-after has no effect without --on-fault kill")
     path = Path(folder) if folder else new_folder()
-    options = Options(path, stall_after, on_fault == "kill", kill_after)
+    options = Options(path, stall_after, on_fault == "kill", kill_after, click.get_current_context().meta[TIMINGS])
     try:
         status, verdict, is_relayed, page = supervise(command, options, plugins, voice())
     except OSError as error:

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 from rankwatch.verdict import Verdict
 from rankwatch.watch.evidence import Finding
+from rankwatch.watch.timings import Timings
 
-_CONFIRM = 0.2
-_CONFIRM_PROVISIONAL = 1.0
-_CONFIRM_NAMELESS = 3.0
-"""Victims often end before their culprit has."""
 _NOTHING = Verdict("none", "")
 
 
@@ -22,6 +19,7 @@ def identity(verdict: Verdict) -> tuple[object, ...]:
 class Attempt:
     """`finding` is what the evidence says now. It is `announced` once it has stood for a moment."""
 
+    timings: Timings
     finding: Finding | None = None
     announced: Verdict | None = None
     stands_since: float = 0.0
@@ -63,9 +61,9 @@ class Attempt:
         return self.is_live and bool(self.verdict.waiting)
 
     def has_news(self, now: float) -> bool:
-        patience = _CONFIRM_PROVISIONAL if self.verdict.provisional else _CONFIRM
+        patience = self.timings.confirm_provisional if self.verdict.provisional else self.timings.confirm
         if self.is_falling and self.verdict.cause == "unknown":
-            patience = _CONFIRM_NAMELESS
+            patience = self.timings.confirm_unknown
         return self.is_pending and now - self.stands_since >= patience
 
 

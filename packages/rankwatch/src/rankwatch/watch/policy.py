@@ -4,11 +4,6 @@ from __future__ import annotations
 
 from rankwatch.watch.attempt import Attempt
 
-_GRACE = 3.0
-_PROVISIONAL_GRACE = 10.0
-_DEATH_GRACE = 10.0
-_RESTART_GRACE = 60.0
-
 
 def should_end(attempt: Attempt, now: float, kill_after: float, *, gone_at: float | None, restarts_left: bool) -> bool:
     """`gone_at` is when the last rank's process ended, if all have."""
@@ -17,10 +12,12 @@ def should_end(attempt: Attempt, now: float, kill_after: float, *, gone_at: floa
         return attempt.is_live and bool(verdict.waiting) and stood >= kill_after
     if gone_at is not None:
         # Only the launcher or a script is left. It may start the ranks again, or have other work.
-        return now - gone_at >= _RESTART_GRACE and verdict.cause != "died"
+        return now - gone_at >= attempt.timings.restart_grace and verdict.cause != "died"
     if attempt.is_falling and restarts_left:
-        return stood >= _RESTART_GRACE and bool(verdict.waiting)
+        return stood >= attempt.timings.restart_grace and bool(verdict.waiting)
     if verdict.cause == "died":
         # The survivors may be saving a checkpoint, or be about to form a new world.
-        return stood >= _DEATH_GRACE and bool(verdict.waiting)
-    return stood >= (_PROVISIONAL_GRACE if verdict.provisional or attempt.is_falling else _GRACE)
+        return stood >= attempt.timings.death_grace and bool(verdict.waiting)
+    return stood >= (
+        attempt.timings.provisional_grace if verdict.provisional or attempt.is_falling else attempt.timings.kill_grace
+    )

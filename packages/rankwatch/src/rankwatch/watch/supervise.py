@@ -17,8 +17,6 @@ from rankwatch.watch.job import ENDING, Job
 from rankwatch.watch.watcher import Options, Voice, Watcher
 
 FAULT_STATUS = 3
-_INSISTED = 5.0
-"""Ranks that are blocked in native code never see Ctrl-C. They get this long once it is clear that they will not."""
 _HEAD_START = 0.5
 """A signal to the process group can end a rank before the watcher has been woken by it."""
 _SAME_SIGNAL = 2.0
@@ -72,7 +70,7 @@ class _Interruption:
     def note(self, number: int) -> None:
         if self._watcher.hang is not None:
             if self._watcher.hang.proven or number == self._number == signal.SIGINT:
-                self._deadline = min(self._deadline, time.monotonic() + _INSISTED)
+                self._deadline = min(self._deadline, time.monotonic() + self._watcher.timings.interrupt_grace)
             self._number = number
 
     def due(self) -> int:

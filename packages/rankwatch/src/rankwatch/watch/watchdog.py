@@ -15,6 +15,7 @@ from rankwatch.watch.attempt import Attempt
 from rankwatch.watch.evidence import Evidence, Finding, Member, weigh
 from rankwatch.watch.roster import Roster
 from rankwatch.watch.storage.sources import Sources
+from rankwatch.watch.timings import Timings
 from rankwatch.watch.worlds import Seat, World, Worlds
 
 IMPATIENCE = 3.0
@@ -35,7 +36,7 @@ class Case:
 
     world: World
     sources: Sources
-    attempt: Attempt = field(default_factory=Attempt)
+    attempt: Attempt
     seats: Mapping[int, Seat] = field(default_factory=dict)
     latest: Snapshot | None = None
     closed: bool = False
@@ -61,9 +62,12 @@ class Case:
 
 
 class Watchdog:
-    def __init__(self, roster: Roster, plugins: Plugins, stall_after: float, *, may_signal: bool = False) -> None:
+    def __init__(
+        self, roster: Roster, plugins: Plugins, stall_after: float, timings: Timings, *, may_signal: bool = False
+    ) -> None:
         """`may_signal`: the user lets it act on the job, so it may ask for stacks by a signal."""
         self.roster = roster
+        self._timings = timings
         self.cases: list[Case] = []
         self.interruptions: list[float] = []
         self.hearsay: Callable[[], Verdict | None] = lambda: None
@@ -84,7 +88,9 @@ class Watchdog:
         self._worlds.seat(processes)
         if last and not self.roster.has_blind_spots and (world := worlds.stillborn(processes)):
             self._worlds.all += [world] if all(world.began_at > other.began_at for other in self._worlds.all) else []
-        self.cases += [Case(world, _sources(world)) for world in self._worlds.all[len(self.cases) :]]
+        self.cases += [
+            Case(world, _sources(world), Attempt(self._timings)) for world in self._worlds.all[len(self.cases) :]
+        ]
         questions = self.roster.questions()
         for case in self._open():
             late = {} if self.roster.has_blind_spots else worlds.latecomers(case.world, processes)
@@ -125,7 +131,7 @@ class Watchdog:
         world = None if self.roster.has_blind_spots else worlds.unjoined(self.roster.processes.values())
         if world is None or any(case.world.seats and case.world.began_at >= world.began_at for case in self.cases):
             return None
-        case = Case(world, Sources(time.time()), seats=world.seats)
+        case = Case(world, Sources(time.time()), Attempt(self._timings), seats=world.seats)
         fresh = self._look(case, time.monotonic(), self._stall_after, last=last)
         case.latest, case.attempt.is_falling = fresh.snapshot, self._is_falling(case, fresh.evidence)
         return case

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rankwatch.exchange import Exchange
@@ -26,12 +26,10 @@ from rankwatch.watch.evidence import Finding
 from rankwatch.watch.roster import Roster
 from rankwatch.watch.storage.archive import Archive
 from rankwatch.watch.storage.folder import Run
+from rankwatch.watch.timings import Timings
 from rankwatch.watch.watchdog import Case, Watchdog
 
-_PERIOD = 0.25
-_LONGEST_PERIOD = 0.75
 _DUTY = 0.02
-_LACKS_PATIENCE = 20.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Options:
     stall_after: float = 60.0
     kill: bool = False
     kill_after: float | None = None
+    timings: Timings = field(default_factory=Timings)
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,12 @@ class Watcher:
         self._spool = spool
         self.is_relaying = False
         """Its last verdict is another watcher's."""
-        self.watchdog = Watchdog(Roster(spool, owned=True), plugins, options.stall_after, may_signal=options.kill)
+        self.watchdog = Watchdog(
+            Roster(spool, owned=True), plugins, options.stall_after, options.timings, may_signal=options.kill
+        )
         self.watchdog.hearsay = self._hearsay
         self._options = options
+        self.timings = options.timings
         self._voice = voice
         self._kill_after = math.inf if options.kill_after is None else options.kill_after
         self._archive = Archive(options.folder, Run("", str(spool or ""), options.stall_after), plugins, voice.warn)
@@ -78,7 +80,9 @@ class Watcher:
         self._courier = Courier(
             exchanges[0] if exchanges else shared_folder.rankwatch_open_exchange(options.folder),
             self._archive,
-            lambda earlier: Judge(earlier, self._archive, plugins, options.stall_after, self._announce, self._is_own),
+            lambda earlier: Judge(
+                earlier, self._archive, plugins, options.stall_after, self._announce, self._is_own, options.timings
+            ),
             self._fail,
             self._kill_after if options.kill else None,
         )
@@ -155,15 +159,18 @@ class Watcher:
         return shared if is_others and shared else stamped.verdict
 
     def _loop(self) -> None:
-        pause = _PERIOD
+        pause = self._options.timings.poll_period
         while not self._stopping.wait(pause) and not self._failure:
             before = time.thread_time()
             self._guarded(self._tick)
             self._builder.tick()
-            pause = min(max(_PERIOD, (time.thread_time() - before) / _DUTY), _LONGEST_PERIOD)
+            pause = min(
+                max(self._options.timings.poll_period, (time.thread_time() - before) / _DUTY),
+                self._options.timings.longest_poll_period,
+            )
             is_pending = any(case.attempt.is_pending and not case.closed for case in self.watchdog.cases)
             if is_pending or self._courier.ruling.wants_parcels:
-                pause = _PERIOD
+                pause = self._options.timings.poll_period
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
@@ -277,7 +284,7 @@ class Watcher:
         """Not at once: a launcher may import the framework in a Python of its own."""
         if not self.watchdog.cases and self.watchdog.roster.has_blind_spots:
             self._lacks_since = self._lacks_since or now
-            if now - self._lacks_since >= _LACKS_PATIENCE:
+            if now - self._lacks_since >= self._options.timings.missing_adapter_after:
                 self._lacks_since = float("inf")
                 for lack in self.watchdog.roster.lacks():
                     self._voice.warn(f"no rank has attached. {install_hint(*lack)}")

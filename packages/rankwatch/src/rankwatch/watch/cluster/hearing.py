@@ -16,6 +16,7 @@ from rankwatch.watch.cluster.messages import Inquiry
 from rankwatch.watch.cluster.testimony import Reading, Statement, Testimony
 from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.storage.sources import Sources
+from rankwatch.watch.timings import Timings
 from rankwatch.watch.watchdog import IMPATIENCE, SAMPLE_PERIOD
 
 _DUTY = 0.2
@@ -28,9 +29,9 @@ _MOST_ASKED = 4
 
 
 class Hearing:
-    def __init__(self, world: SharedWorld, plugins: Plugins, stall_after: float, now: float) -> None:
+    def __init__(self, world: SharedWorld, plugins: Plugins, stall_after: float, now: float, timings: Timings) -> None:
         self.world = world
-        self.attempt = Attempt()
+        self.attempt = Attempt(timings)
         self.wants_parcels = False
         self.round = 0.0
         self.inquiry: Inquiry | None = None

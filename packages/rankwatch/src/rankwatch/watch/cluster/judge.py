@@ -18,6 +18,7 @@ from rankwatch.watch.cluster.messages import Ruling
 from rankwatch.watch.storage import stored
 from rankwatch.watch.storage.archive import Archive
 from rankwatch.watch.storage.folder import ATTEMPTS, UnreadableError
+from rankwatch.watch.timings import Timings
 
 _SETTLING = 3.0
 _MOST_LISTED = 512
@@ -35,11 +36,13 @@ class Judge:
         stall_after: float,
         announce: Callable[[Verdict], None],
         is_own: Callable[[str, Verdict], bool] = lambda _rendezvous, _verdict: True,
+        timings: Timings | None = None,
     ) -> None:
         self.ruling = earlier
         self.verdict: Verdict | None = None
         """The whole of the ruling's."""
         self._earlier = earlier
+        self._timings = timings or Timings()
         self._archive = archive
         self._plugins = plugins
         self._stall_after = stall_after
@@ -93,7 +96,7 @@ class Judge:
 
     def _hearing(self, world: SharedWorld, now: float) -> Hearing:
         if world not in self._hearings:
-            hearing = self._hearings[world] = Hearing(world, self._plugins, self._stall_after, now)
+            hearing = self._hearings[world] = Hearing(world, self._plugins, self._stall_after, now, self._timings)
             for watcher, number, name in self._earlier.names:
                 if watcher in world.witnesses and world.witnesses[watcher].part.number == number:
                     world.first = (watcher, number)

@@ -19,6 +19,7 @@ from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.roster import Roster
 from rankwatch.watch.storage import folder, ownership
 from rankwatch.watch.storage.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
+from rankwatch.watch.timings import Timings
 from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
 
 
@@ -106,7 +107,7 @@ def _from_evidence(path: Path, plugins: Plugins) -> Finding:
 
 def _from_spool(path: Path, plugins: Plugins, stall_after: float) -> Finding:
     roster = Roster(path, owned=False)
-    watchdog = Watchdog(roster, plugins, stall_after)
+    watchdog = Watchdog(roster, plugins, stall_after, Timings())
     try:
         watchdog.tick()
         time.sleep(STEADY + 0.1)
