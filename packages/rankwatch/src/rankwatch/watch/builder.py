@@ -14,29 +14,33 @@ from typing import Any
 
 import psutil
 
+from rankwatch import cgroup
 from rankwatch.journal import spool
 from rankwatch.record.compiled import cache
 
 _PERIOD = 2.0
 _MEMORY = 4 << 30
+LEAST_MEMORY = 4 << 30
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Builder:
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, period: float = _PERIOD, cgroups: Path = cgroup.ROOT) -> None:
+        self._period = min(period, _PERIOD)
+        self._cgroups = cgroups
         self._folder = folder
-        self._due = time.monotonic() + _PERIOD
+        self._due = time.monotonic() + self._period
         self._asked: set[Path] = set()
         self._running: list[psutil.Popen] = []
 
     def tick(self) -> None:
         if self._folder is None or time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _PERIOD
+        self._due = time.monotonic() + self._period
         self._running = [process for process in self._running if process.poll() is None]
         with contextlib.suppress(OSError, ValueError, psutil.Error):
             new = set(self._folder.glob(f"*{spool.BUILD}")) - self._asked
-            if new and not self._running and min(_room()) >= _MEMORY:
+            if new and not self._running and self._has_room():
                 requests = {path: os.fsdecode(path.read_bytes()).split("\n", 1) for path in new}
                 python = min(python for _, python in requests.values())
                 modules = {path: module for path, (module, wanted) in requests.items() if wanted == python}
@@ -50,6 +54,9 @@ class Builder:
                 if process.is_running():
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait(1)
+
+    def _has_room(self) -> bool:
+        return min(cgroup.available_memory(root=self._cgroups), *_room()) >= min(_MEMORY, LEAST_MEMORY)
 
     def _start(self, python: str, *modules: str) -> None:
         env = {**os.environ, "TMPDIR": str(self._folder), spool.VARIABLE: ""}

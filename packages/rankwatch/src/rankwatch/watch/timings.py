@@ -19,6 +19,8 @@ class Timings:
     """What `poll_period` may grow to where a reading is costly."""
     missing_adapter_after: float = 20.0
     """Before a missing adapter is warned of. A launcher may import the framework in a Python of its own."""
+    build_period: float = 2.0
+    """Between two checks for ranks that lack the compiled recorder."""
 
     # Reaching a verdict
     confirm: float = 0.2

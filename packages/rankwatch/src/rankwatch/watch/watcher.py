@@ -87,7 +87,7 @@ class Watcher:
             self._kill_after if options.kill else None,
         )
         self._reporter = Reporter(self.watchdog)
-        self._builder = Builder(spool)
+        self._builder = Builder(spool, options.timings.build_period)
         self._ender = WorldEnder()
         self._on_top: Case | None = None
         self._relayed: object = None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import stat
-import uuid
 from pathlib import Path
 
+from rankwatch.atomic import replace_file
 from rankwatch.exchange import Exchange
 from rankwatch.hookspecs import hookimpl
 from rankwatch.watch.storage.permissions import make_folders
@@ -19,17 +19,14 @@ NAME = "exchange"
 class SharedFolder(Exchange):
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._draft = f".{uuid.uuid4().hex}"
 
     def put(self, name: str, data: bytes) -> None:
         path = self._path / name
-        draft = path.with_name(self._draft)
         try:
-            draft.write_bytes(data)
+            replace_file(path, [data])
         except FileNotFoundError:
             make_folders(path.parent, self._path.parent)
-            draft.write_bytes(data)
-        draft.replace(path)
+            replace_file(path, [data])
 
     def get(self, name: str, most: int) -> bytes | None:
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
+from rankwatch.atomic import replace_file
 from rankwatch.hookspecs import Report
 from rankwatch.verdict import Coverage
 from rankwatch.watch.evidence import Finding
@@ -125,14 +125,7 @@ class RunFolder:
         return False
 
     def _write(self, path: Path, parts: Iterable[bytes]) -> None:
-        draft = path.with_name(f".{path.name}.{os.uname().nodename}.{os.getpid()}")
-        try:
-            mode = mode_in(path.parent) & 0o666
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                file.writelines(parts)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, parts, mode=mode_in(path.parent) & 0o666)
 
 
 @dataclass(frozen=True)
