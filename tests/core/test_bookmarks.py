@@ -74,7 +74,7 @@ def test_bookmark_belongs_to_its_world_and_ends_with_the_recording(recorder, rea
     recorder.leave()
     recorder.join("again", 1, 3)
     assert read(reader, 0) and not read(reader, 1)
-    recorder.give_up()
+    recorder.guard.give_up()
     assert not read(reader, 0)
 
 
@@ -83,7 +83,7 @@ def test_plans_past_the_limit_are_not_followed_and_the_recording_goes_on(recorde
         recorder.follow("topic", digit * (layout.PLANS_LIMIT * 2 // 5))
         recorder.mark(1)
         assert bool(read(reader)) == (digit != "2")
-    assert recorder.enabled and recorder.files.notes.size < layout.PLANS_LIMIT
+    assert recorder.guard.enabled and recorder.files.notes.size < layout.PLANS_LIMIT
 
 
 def test_torn_bookmark_is_none(recorder, reader):

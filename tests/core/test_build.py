@@ -17,7 +17,7 @@ from rankwatch.record import attach
 while not os.path.exists("over"):
     time.sleep(0.02)
     toy.collective("all_reduce")
-    if type(attach.recorder.writer).__module__ == "rankwatch_ledger":
+    if type(attach.recorder.journal.writer).__module__ == "rankwatch_ledger":
         open(f"switched-{{toy.rank}}", "w").close()
     if toy.rank == 0 and os.path.exists("switched-0") and os.path.exists("switched-1"):
         open("over", "w").close()

@@ -29,7 +29,7 @@ class Mark(device.Mark):
 
 attach.attach_from_environment()
 recorder = attach.recorder
-group = recorder.enter("job", 0, 1)
+group = recorder.groups.enter("job", 0, 1)
 for probe in (Mark("mark").passed, lambda work=Event("work"): None):
     recorder.started(recorder.begin(group, "nccl", Call("barrier"), stream=1), probe, waits_seen=True)
 del probe

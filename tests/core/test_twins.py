@@ -59,7 +59,15 @@ class Twins:
             layout.PROGRESS.unpack(ring[layout.PROGRESS_AT :][: layout.PROGRESS.size]) for ring in (python, compiled)
         )
         assert one[:2] + one[3:] == other[:2] + other[3:]  # but for the size of the notes, which hold times
-        assert len({(r.issued, r.last_call, r.enabled, str(r.files.notes.tables.sites)) for r in self.recorders}) == 1
+        assert (
+            len(
+                {
+                    (r.journal.issued, r.journal.last_call, r.guard.enabled, str(r.files.notes.tables.sites))
+                    for r in self.recorders
+                }
+            )
+            == 1
+        )
         for pair in records:
             assert [isinstance(record, Record) for record in pair] == [True, False]
             assert [getattr(pair[0], name) for name in SHOWN.split()] == [
@@ -129,14 +137,15 @@ def test_any_sequence_of_orders(twins, seed):
                 random.choice((7, 9)),
             )
             for recorder in twins.recorders:
-                getattr(recorder.writer, tell)(event, stream)
+                getattr(recorder.journal.writer, tell)(event, stream)
 
     orders(100)
     twins.assert_same(*records)
     thread = threading.Thread(target=orders, args=[50])
     thread.start()
     thread.join()
-    twins.both("give_up")
+    for recorder in twins.recorders:
+        recorder.guard.give_up()
     twins.assert_same(*records)
     assert len(records) > 20
 
@@ -160,20 +169,21 @@ def test_site_of_a_long_wait_is_noted(twins):
     thread.start()
     waits.wait()
     for _ in range(3):
-        twins.both("tick")
+        for recorder in twins.recorders:
+            recorder.monitor.tick()
     over.set()
     assert record[0].wait_site == record[1].wait_site != 0
 
 
 def test_compiled_writer_refuses_bad_arguments_ignores_foreign_tasks_and_can_be_freed(twins):
-    writer, (foreign, own) = twins.recorders[1].writer, twins.both("begin", None, "gloo", Call("barrier"))
+    writer, (foreign, own) = twins.recorders[1].journal.writer, twins.both("begin", None, "gloo", Call("barrier"))
     for method, args in (("finish", [own, 2]), ("begin", [(), 0, 0, None, None]), ("start", [])):
         with pytest.raises(TypeError):
             getattr(writer, method)(*args)
     with pytest.raises(OverflowError):
         writer.waiting(own, -1)
     assert not writer.finish(foreign, State.FINISHED) and foreign.is_open
-    ring = weakref.ref(twins.recorders[1]._ring)
+    ring = weakref.ref(twins.recorders[1].journal._ring)
     del writer, twins.recorders[:]
     gc.collect()
     assert ring() is None and own.is_open

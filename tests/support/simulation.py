@@ -189,7 +189,7 @@ class Simulation:
                 self._moved |= all([*entry[2]])
         if (everything or choice > 0.85) and not rank.ending:
             with mock.patch.object(threads, "free_threads", lambda _: sum(by == "thread" for by, *_ in rank.later)):
-                rank.recorder.tick()
+                rank.recorder.monitor.tick()
         if everything or 0.3 <= choice <= 0.85:
             self._moved |= next(rank.actions, False)
 

@@ -126,7 +126,7 @@ def tensors_are_freed_once_recording_stops(rank):
     storage = weakref.ref(tensor.untyped_storage())
     dist.all_reduce(tensor, async_op=True)
     del tensor
-    attach.recorder.give_up()
+    attach.recorder.guard.give_up()
     dist.barrier()
     deadline = time.monotonic() + 20
     while storage() is not None:

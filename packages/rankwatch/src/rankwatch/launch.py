@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import os
 
-_MPI = (("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
-# The second pair may be a scheduler's word on the node, and so may the last; the first is always a launcher's.
-_ANY = (
-    ("PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE"),
-    ("RANK", "WORLD_SIZE"),
-    *_MPI,
-    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-)
-RANK_VARIABLES = tuple(rank for rank, _ in _ANY)
+from rankwatch import frameworks
+
+RANK_VARIABLES = tuple(rank for rank, _ in frameworks.RANK_VARIABLES)
 
 
 def number(variable: str) -> int | None:
+    """The whole number in an environment variable, or None."""
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else None
 
 
 def launched_as(*, by_mpi: bool = False) -> tuple[int, int] | None:
     """The rank and world size in the environment."""
-    for names in _MPI if by_mpi else _ANY:
+    for names in frameworks.MPI_RANK_VARIABLES if by_mpi else frameworks.RANK_VARIABLES:
         rank, size = map(number, names)
         if rank is not None and size is not None:
             return rank, size

@@ -24,19 +24,19 @@ class Flights:
         for name, observe in (("wait", self._wait), ("synchronize", self._wait), ("is_completed", self._look)):
             patches.wrap(private.core.task, name, self._recorder.around(observe))
         streams.install(self._recorder, patches)
-        self._recorder.each_tick.append(self._tidy)
+        self._recorder.monitor.each_tick(self._tidy)
 
     def begin(
         self, known: Known, handle: GroupHandle | None, call: Call, batch: InFlight | None = None
     ) -> Record | None:
         backend = known.backend
-        if not self._recorder.joined or (known.handle and not handle):
+        if not self._recorder.groups.joined or (known.handle and not handle):
             return None
         if backend != "nccl":
             stream = 0 if backend in _ON_THE_HOST else FOREIGN_STREAM
         elif streams.capturing():  # it sends nothing now, and its replays will not be seen
             if handle:
-                self._recorder.stop_counting(handle)
+                self._recorder.groups.stop_counting(handle)
             return None
         else:
             stream = streams.current()

@@ -54,29 +54,33 @@ class Groups:
 
     def open_handle(self, known: Known) -> GroupHandle | None:
         """Paddle lets a destroyed group work on."""
-        if known.handle and not self._recorder.is_open(known.handle):
-            self._recorder.stop_counting(known.handle)
+        if known.handle and not self._recorder.groups.is_open(known.handle):
+            self._recorder.groups.stop_counting(known.handle)
             return None
         return known.handle
 
     def stop_counting_all(self) -> None:
         self.adopt()
         for handle in filter(None, [known.handle for known in self._known.values()]):
-            self._recorder.stop_counting(handle)
+            self._recorder.groups.stop_counting(handle)
 
     def adopt(self) -> None:
         """Learn of groups whose making was not seen: the API's, and those before a late `rankwatch.attach()`."""
-        for group, handle in list(self._recorder.natives.items()):
+        for group, handle in list(self._recorder.groups.bindings()):
             if isinstance(group, paddle.distributed.collective.Group) and group.id not in self._by_id:
                 self._add(group, handle)
         world, place = private.default_group(), launch.place()
         if world is None or place is None or self._initializing:
             return
         if self._default is None:
-            self._default = self._recorder.enter(place.rendezvous, place.rank, place.size)
+            self._default = self._recorder.groups.enter(place.rendezvous, place.rank, place.size)
             self._add(world, self._default)
         for group in private.named_groups():
-            if group.process_group is not None and group.process_group not in self._known and self._recorder.joined:
+            if (
+                group.process_group is not None
+                and group.process_group not in self._known
+                and self._recorder.groups.joined
+            ):
                 self._add(group, self._recorder.declare(str(group.id), map(int, group.ranks)))
 
     def _add(self, group: Any, handle: GroupHandle) -> None:
@@ -91,7 +95,7 @@ class Groups:
         place = launch.place()
         if place is None or not place.rank < place.size > 1 or private.default_group() or not paddle.in_dynamic_mode():
             return None
-        handle = self._recorder.enter(place.rendezvous, place.rank, place.size)
+        handle = self._recorder.groups.enter(place.rendezvous, place.rank, place.size)
         record = self._recorder.begin(handle, "paddle", Call("init"))
         self._initializing = True
 
@@ -108,7 +112,7 @@ class Groups:
 
     def _create(self, arguments: Arguments) -> After | None:
         self.adopt()
-        if not (self._default and self._recorder.is_open(self._default) and paddle.in_dynamic_mode()):
+        if not (self._default and self._recorder.groups.is_open(self._default) and paddle.in_dynamic_mode()):
             return None
         id, ordinal = private.next_group()
         ranks = arguments.get("ranks")
@@ -128,11 +132,16 @@ class Groups:
     def _destroy(self, arguments: Arguments) -> After | None:
         id = getattr(arguments.get("group"), "id", 0)
         known = self.by_id(id)
-        if known is None or known.handle is None or not self._recorder.is_open(known.handle) or self._recorder.exited:
+        if (
+            known is None
+            or known.handle is None
+            or not self._recorder.groups.is_open(known.handle)
+            or self._recorder.journal.is_final
+        ):
             return None
         record = self._recorder.begin(known.handle, "", Call("destroy"), numbered=False)
         if id == 0:
             self._recorder.leave()
         else:
-            self._recorder.close(known.handle)
+            self._recorder.groups.close(known.handle)
         return lambda _result, error: self._recorder.settle(record, error)

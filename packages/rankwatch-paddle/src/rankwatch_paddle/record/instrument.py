@@ -38,12 +38,12 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
 
     def catch_crashes() -> None:
         """Again before each world: a rank that was forked has Paddle's handlers back."""
-        recorder.announce().precede_handlers(paddle.__path__[0])
+        assert recorder.files
+        recorder.files.precede_handlers(paddle.__path__[0])
 
     groups = Groups(recorder)
     groups.install(patches)
     for step in (install_the_rest, catch_crashes):
-        recorder.before_join.append(step)
-        undo.callback(recorder.before_join.remove, step)
+        undo.callback(recorder.groups.before_join(step))
     catch_crashes()
     recorder.shield(groups.adopt)()

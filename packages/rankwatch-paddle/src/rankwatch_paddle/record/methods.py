@@ -70,7 +70,7 @@ class Methods:
         known = self._groups.by_id(id) if isinstance(id, int) and given.get("nranks") != 1 else None
         if known and known.handle and not paddle.in_dynamic_mode():
             # It goes into a compiled program, whose runs are not seen; and another rank may run the same line eagerly.
-            self._recorder.stop_counting(known.handle)
+            self._recorder.groups.stop_counting(known.handle)
             return None
         call = self._describe(known, spelling, given) if known else None
         return self._begin(known, call, True) if known and call else None

@@ -147,5 +147,5 @@ class Reducers:
         while error is not None and self._in_hook:
             known, records = self._in_hook.popitem()[1]
             self._recorder.fail(records[-1], error)
-            if known.handle and not self._recorder.is_comm_error(error):
-                self._recorder.stop_counting(known.handle)  # some of them may have gone out
+            if known.handle and not self._recorder.hooks.is_comm_error(error):
+                self._recorder.groups.stop_counting(known.handle)  # some of them may have gone out

@@ -41,13 +41,15 @@ class Graphs:
             patches.wrap(graph, "capture_end", self._recorder.around(self._end))
 
     def calls_of(self, graph: Any) -> list[Plan]:
-        return [plan for plan in self._calls.get(graph, ()) if plan.handle and self._recorder.is_open(plan.handle)]
+        return [
+            plan for plan in self._calls.get(graph, ()) if plan.handle and self._recorder.groups.is_open(plan.handle)
+        ]
 
     def capture(self, plan: Plan) -> None:
         if plan.handle and len(self._capturing) == 1:
             next(iter(self._capturing.values())).append(plan)
         elif plan.handle:  # native code began the capture, or several run at once: its replays will not be seen
-            self._recorder.stop_counting(plan.handle)
+            self._recorder.groups.stop_counting(plan.handle)
 
     def _begin(self, graph: Any, *_args: object, **_kwargs: object) -> After | None:
         if id(graph) in self._capturing:

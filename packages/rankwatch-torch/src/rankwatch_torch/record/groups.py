@@ -64,8 +64,8 @@ class Groups:
         self.adopt()
         known = self._known.get(group)
         if known is None:
-            handle = self._recorder.natives.get(group)
-            if handle is None and self._recorder.joined and (members := private.members_of(group)):
+            handle = self._recorder.groups.bound_to(group)
+            if handle is None and self._recorder.groups.joined and (members := private.members_of(group)):
                 handle = self._recorder.declare(group.group_name, members)
             known = self._remember(group, handle)
         return known
@@ -97,9 +97,9 @@ class Groups:
 
     def _join(self, where: object, rank: int, size: int) -> GroupHandle:
         """The collectives API may have entered this world already."""
-        if self._default and self._recorder.is_open(self._default):
+        if self._default and self._recorder.groups.is_open(self._default):
             self._recorder.leave()  # its end was not seen
-        self._default = self._recorder.enter(where, rank, size)
+        self._default = self._recorder.groups.enter(where, rank, size)
         return self._default
 
     def adopt(self) -> None:
@@ -119,7 +119,7 @@ class Groups:
 
     def _create(self, arguments: Arguments) -> After | None:
         self.adopt()
-        if not self._recorder.joined or not c10d.is_initialized():
+        if not self._recorder.groups.joined or not c10d.is_initialized():
             return None
         name = str(arguments["group_name"])
         handle = self._recorder.declare(
@@ -156,7 +156,7 @@ class Groups:
 
     def _split(self, arguments: Arguments) -> After | None:
         parent = arguments.get("parent_pg") or c10d.GroupMember.WORLD
-        if not self._recorder.joined or not isinstance(parent, c10d.ProcessGroup):
+        if not self._recorder.groups.joined or not isinstance(parent, c10d.ProcessGroup):
             return None
         (record,) = self._begin_split(parent) or [self._recorder.begin(None, "", Call("split_group"))]
 
@@ -171,10 +171,13 @@ class Groups:
     def _connect(self, backend: Any, *args: Any, **kwargs: Any) -> After | None:
         device, recorder = next(iter((*args, *kwargs.values())), None), self._recorder
         for group, known in list(self._known.items()):
-            if known.handle and recorder.is_open(known.handle) and nccl.is_lazy_backend_of(group, backend, device):
+            if (
+                known.handle
+                and recorder.groups.is_open(known.handle)
+                and nccl.is_lazy_backend_of(group, backend, device)
+            ):
                 is_first, known.is_connected, known.is_eager = not known.is_connected, True, True
-                for forget in recorder.on_change:
-                    forget()
+                recorder.journal.changed()
                 if is_first:
                     record = recorder.begin(known.handle, nccl.CONNECT, Call("connect"))
                     return lambda _result, error: recorder.settle(record, error)
@@ -194,17 +197,21 @@ class Groups:
     def _destroy(self, arguments: Arguments) -> After | None:
         world, group = c10d.GroupMember.WORLD, arguments.get("group")
         group = world if group is None else group
-        if not self._recorder.joined or self._recorder.exited or not isinstance(group, c10d.ProcessGroup):
+        if (
+            not self._recorder.groups.joined
+            or self._recorder.journal.is_final
+            or not isinstance(group, c10d.ProcessGroup)
+        ):
             return None
         handle = self.lookup(group).handle
-        if handle is None or not self._recorder.is_open(handle):
+        if handle is None or not self._recorder.groups.is_open(handle):
             return None
         record = self._recorder.begin(handle, "", Call("destroy"), numbered=False)
         # Before the call, which may block for ever.
         if group is world:
             self._recorder.leave()
         else:
-            self._recorder.close(handle)
+            self._recorder.groups.close(handle)
         return lambda _result, error: self._recorder.settle(record, error)
 
 

@@ -36,8 +36,7 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
 
     groups = Groups(recorder)
     groups.install(patches)
-    recorder.before_join.append(install_the_rest)
-    undo.callback(recorder.before_join.remove, install_the_rest)
+    undo.callback(recorder.groups.before_join(install_the_rest))
     if private.is_imported():  # the job may hold init_process_group by a name of its own, or have called it
         install_the_rest()
         recorder.shield(groups.adopt)()
@@ -92,7 +91,7 @@ class Calls:
 
     def _can_switch(self, backward_has_ended: bool) -> bool:
         """Neither the wrappers nor the dispatcher's table must change under another thread, such as autograd's."""
-        if not self._recorder.is_ready_for_compiled_calls():
+        if not self._recorder.journal.is_compiled_and_idle:
             return False
         backward, stacks = private.backward_code(), _stacks()
         running = {thread for thread, codes in stacks.items() if codes[0] is not backward} - {threading.get_ident()}

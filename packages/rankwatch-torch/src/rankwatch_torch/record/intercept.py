@@ -63,7 +63,7 @@ class Kernels:
             patches.wrap(private.GradBucket, name, around(self._backward.read_bucket))
         for graph in graphs.classes():
             patches.wrap(graph, "replay", around(self._graphs.replay))
-        self._recorder.each_tick.append(self._failures.poll)
+        self._recorder.monitor.each_tick(self._failures.poll)
 
     def can_be_replaced(self, running: Set[int]) -> bool:
         """Whether no wait or batch that only these wrappers would see is to come, and no running thread makes calls."""
@@ -109,14 +109,14 @@ class Kernels:
         connect = None
         if plans.is_first_use(plan):
             connect = recorder.begin(plan.handle, nccl.CONNECT, Call("connect"), on_behalf_of=caller)
-        is_claimed = recorder.is_claimed
+        is_claimed = recorder.claims.get(threading.get_ident()) is not None
         if batch is not None:
             batch.first = batch.first or record
         self._backward.entered()
 
         def after(result: Any, error: BaseException | None) -> None:
             if connect:
-                has_failed = error is not None and recorder.is_comm_error(error)
+                has_failed = error is not None and recorder.hooks.is_comm_error(error)
                 recorder.finish(connect, State.FAILED if has_failed else State.FINISHED)
             if is_claimed:
                 return

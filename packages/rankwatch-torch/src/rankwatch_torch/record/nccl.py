@@ -67,7 +67,7 @@ class Failures:
 
     def poll(self) -> None:
         for handle, (reference, device) in self._groups.copy().items():
-            group = reference() if self._recorder.is_open(handle) else None
+            group = reference() if self._recorder.groups.is_open(handle) else None
             with contextlib.suppress(RuntimeError, AttributeError):  # it has no such flag
                 if group is not None and private.backend_on(group, device).get_error().name not in _FAILURES:
                     continue

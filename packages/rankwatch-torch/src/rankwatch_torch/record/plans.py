@@ -58,10 +58,10 @@ class Plans:
                 self._plans.clear()
             if len(given.send_splits) + len(given.recv_splits) <= 2:  # uneven splits are seldom the same twice
                 self._plans[key] = plan
-        if tracked.handle and not recorder.is_open(tracked.handle):
-            recorder.stop_counting(tracked.handle)  # gloo lets a destroyed group work on
+        if tracked.handle and not recorder.groups.is_open(tracked.handle):
+            recorder.groups.stop_counting(tracked.handle)  # gloo lets a destroyed group work on
             return None
-        return plan if plan.backend != "fake" and recorder.joined else None
+        return plan if plan.backend != "fake" and recorder.groups.joined else None
 
     def _make(
         self, schema: ops.OpSchema, tracked: TrackedGroup, group: Any, given: ops.Arguments, batched: bool

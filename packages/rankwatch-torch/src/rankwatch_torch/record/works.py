@@ -92,8 +92,8 @@ class Works:
         }
         for name, observe in observers.items():
             patches.wrap(c10d.Work, name, functools.partial(self._method, name, self._recorder.shield(observe)))
-        self._recorder.each_tick.append(self._tidy)
-        self._recorder.on_change.append(self._let_go_if_stopped)
+        self._recorder.monitor.each_tick(self._tidy)
+        self._recorder.journal.on_change(self._let_go_if_stopped)
 
     @property
     def has_open_call_on_host(self) -> bool:
@@ -195,12 +195,12 @@ class Works:
 
     def _let_go_if_stopped(self) -> None:
         """No tick follows, and Works and futures hold tensors."""
-        if not self._recorder.enabled:
+        if not self._recorder.guard.enabled:
             for held in (self._calls, self._by_output, self._dropped, self._pins, self._old_pins):
                 held.clear()
 
     def _method(self, name: str, before: Callable[..., After | None], original: Callable[..., Any]) -> Any:
-        conclude, recover = self._recorder.conclude, self._recorder.recover
+        conclude, recover = self._recorder.guard.conclude, self._recorder.guard.recover
 
         def method(work: Any, *args: object, **kwargs: object) -> Any:
             after = None

@@ -68,13 +68,16 @@ class Plan(NamedTuple):
 
 
 class NotesWriter:
-    def __init__(self, path: str, process: ProcessInfo) -> None:
+    """Appends notes to the file at `path`, and keeps their tables. With no path it only keeps the tables."""
+
+    def __init__(self, path: str | None, process: ProcessInfo) -> None:
         self.size = 0
         self.tables = layout.Tables([], {}, {})
         self._frames: dict[Frame, int] = {}
         self._shared: list[Frame] = []
         self._path = path
-        files.write(path, b"", files.NEW)
+        if path:
+            files.write(path, b"", files.NEW)
         self._append("process", format=layout.FORMAT, **asdict(process))
 
     def join(self, join: Join) -> int:
@@ -127,6 +130,8 @@ class NotesWriter:
         return [self._frames[frame] for frame in stack]
 
     def _append(self, kind: str, **fields: object) -> None:
+        if self._path is None:
+            return
         line = layout.pack_note({"kind": kind, **fields})
         if self.size + len(line) > layout.NOTES_LIMIT:
             raise OSError(f"the journal's notes have reached {layout.NOTES_LIMIT >> 20} MB")

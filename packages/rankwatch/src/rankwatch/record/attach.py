@@ -16,9 +16,8 @@ from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record import lacking
 from rankwatch.record.exits import Exits
 from rankwatch.record.imports import after_import
-from rankwatch.record.lifetime import never_free
 from rankwatch.record.patches import Patches
-from rankwatch.record.recorder import Recorder
+from rankwatch.record.recorder import Recorder, reset_after_fork
 
 recorder: Recorder | None = None
 """This process's, once it is watched."""
@@ -66,7 +65,7 @@ def _attach(folder: str, announce: bool) -> None:
     exits.install(patches)
     os.register_at_fork(after_in_child=functools.partial(_forked, recorder, exits))
     if announce or launch.launched_as() or "--multiprocessing-fork" in sys.orig_argv:
-        recorder.shield(recorder.announce)()
+        recorder.shield(recorder.journal.announce)()
     adapters: list[Adapter] = plugins().call("rankwatch_adapter", expect=Adapter)
     for adapter in adapters:
         after_import(adapter.module, functools.partial(_instrument, adapter.framework, plugins(), recorder))
@@ -79,14 +78,10 @@ def _instrument(framework: str, plugins: Plugins, recorder: Recorder) -> None:
     def undo() -> None:
         plugins.call("rankwatch_uninstrument", framework=framework)
 
-    if recorder.shield(recorder.announce)():
+    if recorder.shield(recorder.journal.announce)():
         plugins.call("rankwatch_instrument", framework=framework, recorder=recorder, on_error=undo)
 
 
 def _forked(recorder: Recorder, exits: Exits) -> None:
-    never_free({**vars(recorder)})  # the parent's calls in flight, and the adapters that hold their Works
     exits.forget()
-    if recorder.enabled:
-        recorder.shield(recorder.forked)()
-    else:
-        recorder.files = None
+    reset_after_fork(recorder)

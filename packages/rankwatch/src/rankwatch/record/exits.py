@@ -17,7 +17,7 @@ import _rankwatch_startup as startup
 from rankwatch.interrupts import ignoring
 from rankwatch.journal.notes import Exit
 from rankwatch.record.patches import Patches
-from rankwatch.record.recorder import Recorder
+from rankwatch.record.recorder import Recorder, stop_at_exit
 from rankwatch.record.sites import describe, stack_of
 
 _clock = time.monotonic
@@ -50,8 +50,8 @@ class _Unwinding:
 
 def note_failure(recorder: Recorder, error: BaseException) -> None:
     with ignoring(Exception):
-        raised = describe(error, recorder.is_comm_error)
-        recorder.announce().notes.exit(Exit(_clock(), recorder.issued, 1, raised.stack, raised, certain=True))
+        raised = describe(error, recorder.hooks.is_comm_error)
+        recorder.journal.announce().exit(Exit(_clock(), recorder.journal.issued, 1, raised.stack, raised, certain=True))
 
 
 class Exits:
@@ -92,8 +92,8 @@ class Exits:
 
     def _uncaught(self, error: BaseException, *, exiting: bool = False) -> None:
         if not sys.flags.inspect and not hasattr(sys, "ps1"):
-            raised = describe(error, self._recorder.is_comm_error)
-            self._intent = Exit(_clock(), self._recorder.issued, 1, raised.stack, raised)
+            raised = describe(error, self._recorder.hooks.is_comm_error)
+            self._intent = Exit(_clock(), self._recorder.journal.issued, 1, raised.stack, raised)
             if not _program_runs():  # libraries also call sys.excepthook just to print
                 self._note(self._intent, certain=not exiting)
             else:
@@ -115,7 +115,9 @@ class Exits:
     def _intend(self, caller: FrameType | None, status: object) -> None:
         code = status & 0xFF if isinstance(status, int) else int(status is not None)
         error = sys.exc_info()[1]
-        raised = describe(error, self._recorder.is_comm_error) if error and not isinstance(error, SystemExit) else None
+        raised = (
+            describe(error, self._recorder.hooks.is_comm_error) if error and not isinstance(error, SystemExit) else None
+        )
         # multiprocessing exits for a target that has returned. Its stack would show the line that started the ranks.
         returned = caller is not None and caller.f_globals.get("__package__") == "multiprocessing"
         stack = () if returned else stack_of(caller)
@@ -123,7 +125,9 @@ class Exits:
         if earlier and not raised and (earlier.code == code or not any(frame.is_user for frame in stack)):
             self._intent = replace(earlier, code=code)  # a wrapper passes on the exit that it caught
         else:
-            self._intent = Exit(_clock(), self._recorder.issued, code, raised.stack if raised else stack, raised)
+            self._intent = Exit(
+                _clock(), self._recorder.journal.issued, code, raised.stack if raised else stack, raised
+            )
 
     def _hard_exit(self, caller: FrameType | None, status: int) -> None:
         self._intend(caller, status)
@@ -131,7 +135,7 @@ class Exits:
 
     def _at_exit(self) -> None:
         with ignoring(Exception):
-            self._recorder.stop()
+            stop_at_exit(self._recorder)
             if self._recorder.files:
                 intent = self._current_intent()
                 error = getattr(sys, "last_value", None)
@@ -143,9 +147,9 @@ class Exits:
 
     def _current_intent(self) -> Exit | None:
         """An exit after which the rank went on communicating was caught."""
-        return self._intent if self._intent and self._intent.issued >= self._recorder.last_call else None
+        return self._intent if self._intent and self._intent.issued >= self._recorder.journal.last_call else None
 
     def _note(self, word: Exit | None, *, certain: bool = False) -> None:
         if word and self._recorder.files and not self._noted:
             self._noted = True
-            self._recorder.files.notes.exit(replace(word, issued=self._recorder.issued, certain=certain))
+            self._recorder.files.notes.exit(replace(word, issued=self._recorder.journal.issued, certain=certain))

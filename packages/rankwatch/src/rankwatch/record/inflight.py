@@ -1,28 +1,23 @@
-"""Calls between their return and their end: what every adapter tells the recorder of them, and of streams."""
+"""Calls between their return and their end: what every adapter tells the recorder of them."""
 
 from __future__ import annotations
 
-import itertools
 import threading
-import weakref
 from dataclasses import dataclass, field
 
 from rankwatch.journal.layout import Record
-from rankwatch.record import cuda
-from rankwatch.record.recorder import After, GroupHandle, Probe, Recorder
+from rankwatch.record.guard import After
+from rankwatch.record.recorder import Probe, Recorder
 from rankwatch.task import State
-
-_FEWEST_EVENTS = 1024
-_event_numbers = itertools.count(1)
 
 
 @dataclass(eq=False)
 class InFlight:
     """The tasks that start and end together: one call's, a batch's or a graph's.
 
-    flight = InFlight(recorder, [recorder.begin(group, "nccl", call, stream=stream)])
+    calls = InFlight(recorder, [recorder.begin(group, "nccl", call, stream=stream)])
     ...  # the framework's call
-    flight.launched(fence=stream)
+    calls.launched(fence=stream)
     """
 
     recorder: Recorder
@@ -32,6 +27,7 @@ class InFlight:
 
     @property
     def is_open(self) -> bool:
+        """Whether any of them has yet to end."""
         return any(record.is_open for record in self.records)
 
     def launched(self, probe: Probe | None = None, *, fence: int = 0) -> None:
@@ -51,8 +47,8 @@ class InFlight:
         """
         recorder, records = self.recorder, self.records
         for record in records:
-            if stream and recorder.writer:
-                recorder.writer.ordering(record, stream)
+            if stream and recorder.journal.writer:
+                recorder.journal.writer.ordering(record, stream)
             if blocks:
                 recorder.waiting(record, timed=timed)
 
@@ -68,11 +64,28 @@ class InFlight:
 
         return after
 
+    def waiting(self, *, timed: bool = False) -> None:
+        """This thread is about to wait for them. Unlike `wait`, it leaves the outcome to the caller."""
+        for record in self.records:
+            self.recorder.waiting(record, timed=timed)
+
+    def waited(self, *, fence: int = 0) -> None:
+        """A wait is over, and does not show that they are. `fence` is a stream that it has ordered after them."""
+        for record in self.records:
+            self.recorder.waited(record, fence=fence)
+
+    def finish(self, state: State = State.FINISHED) -> None:
+        """They have ended."""
+        for record in self.records:
+            self.recorder.finish(record, state)
+
     def expect_unseen_wait(self) -> None:
+        """The caller has taken a handle on them whose waits cannot be seen."""
         for record in self.records:
             self.recorder.expect_unseen_wait(record)
 
     def fail(self, error: BaseException) -> None:
+        """Their launch, or a wait for them, has raised."""
         for record in self.records:
             self.recorder.fail(record, error)
 
@@ -86,9 +99,11 @@ class Batches:
 
     @property
     def any_is_open(self) -> bool:
+        """Whether any thread has one open."""
         return bool(self._open)
 
     def current(self) -> InFlight | None:
+        """The one that this thread has open."""
         found = self._open.get(threading.get_ident()) if self._open else None
         return found[0] if found else None
 
@@ -113,54 +128,10 @@ class Batches:
         if batch and depth > 1:
             self._open[threading.get_ident()] = (batch, depth - 1)
         elif batch and batch.records:
-            for record in batch.records:
-                self._recorder.waiting(record)
+            batch.waiting()
             return batch
         return None
 
 
 def _not_yet() -> None:
     """A probe that keeps a task open until its batch is launched."""
-
-
-class Streams:
-    """What a job does to its device's streams, apart from its calls."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        # Not by its address, which a new event that was never recorded may get.
-        # And in no WeakKeyDictionary: what a signal handler raises in its callback is lost.
-        self._numbers: dict[int, tuple[weakref.ref[object], int]] = {}
-        self._tidy_at = _FEWEST_EVENTS
-
-    def _number(self, event: object) -> int:
-        reference, number = self._numbers.get(id(event), (None, 0))
-        return number if reference and reference() is event else 0
-
-    def record_event(self, event: object, stream: int) -> None:
-        if writer := self._recorder.writer:
-            if len(self._numbers) > self._tidy_at:
-                self._numbers = {key: known for key, known in self._numbers.copy().items() if known[0]() is not None}
-                self._tidy_at = _FEWEST_EVENTS + 2 * len(self._numbers)
-            number = self._number(event) or next(_event_numbers)
-            self._numbers[id(event)] = (weakref.ref(event), number)
-            writer.record_event(number, stream)
-
-    def wait_event(self, event: object, stream: int) -> None:
-        """The stream's later work runs after the calls that the event's stream waited for when it was recorded."""
-        if (writer := self._recorder.writer) and (number := self._number(event)):
-            writer.wait_event(number, stream)
-
-    def abort(self, group: GroupHandle, *, failed: bool) -> None:
-        """The group's kernels are about to be freed, after which their events pass as if the calls had finished."""
-        if writer := self._recorder.writer:
-            writer.end_group(group.number, State.FAILED if failed else State.UNOBSERVED)
-
-    def capture(self, *, begins: bool) -> None:
-        """A capture of a graph begins or has ended. Polling goes on meanwhile, where that does not break it."""
-        recorder, runtime = self._recorder, cuda.runtime()
-        if not (runtime and runtime.can_poll_during_capture):
-            (recorder.monitor.pause if begins else recorder.monitor.resume)()
-            recorder.follow_device()
-            if recorder.writer:
-                recorder.writer.pause(1 if begins else -1)

@@ -55,7 +55,7 @@ class Trail:
             return self._mute() if self.is_live and schedule is not self._schedule else None
         described, obstacle = None, self._lacking
         try:
-            described = describe() if self.recorder.joined and not obstacle else None
+            described = describe() if self.recorder.groups.joined and not obstacle else None
         except (AttributeError, LookupError, TypeError) as error:
             obstacle = f"{type(error).__name__}: {error}"
         if obstacle:

@@ -42,7 +42,7 @@ class CompiledKernels:
             "caller": ddp.caller,
             "backward_code": private.backward_code,
             "fail": recorder.fail,
-            "is_comm_error": recorder.is_comm_error,
+            "is_comm_error": recorder.hooks.is_comm_error,
         }
         seam = SimpleNamespace(broke=self._broke, **{name: recorder.shield(one) for name, one in answers.items()})
         private.hide_from_compiler(CompiledKernels._broke)
@@ -69,18 +69,18 @@ class CompiledKernels:
             wrapper = module.wrap(kind, original, name, _docstring(name, original))
             is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
             patches.replace(owner, name, staticmethod(wrapper.__func__) if is_static else wrapper)
-        recorder.on_change.append(self._forget)
+        recorder.journal.on_change(self._forget)
         self._graphs.on_capture.append(self._forget)
-        recorder.each_tick.append(module.tidy)
+        recorder.monitor.each_tick(module.tidy)
 
     def _forget(self) -> None:
-        self._module.forget(self._recorder.writer, threading.main_thread().ident, self._recorder.enabled)
+        self._module.forget(self._recorder.journal.writer, threading.main_thread().ident, self._recorder.guard.enabled)
 
     def _broke(self, error: BaseException) -> bool:
         """Say whether the error is the job's, and otherwise stop recording."""
-        is_the_jobs = self._recorder.recover(error)
-        if self._recorder.enabled and not is_the_jobs:
-            self._recorder.give_up(error)
+        is_the_jobs = self._recorder.guard.recover(error)
+        if self._recorder.guard.enabled and not is_the_jobs:
+            self._recorder.guard.give_up(error)
         return is_the_jobs
 
     def _plan(self, schema: ops.OpSchema, group: Any, batched: bool, *given: Any) -> tuple[object, object, object]:
@@ -89,16 +89,23 @@ class CompiledKernels:
         if plan is None:
             return None, None, None
         if plan.is_on_nccl:
-            recorder.follow_device()
-        encoded = recorder.encode(plan.handle, plan.backend, plan.call, plan.numbered, plan.shared)
-        connect = plans.is_first_use(plan) and recorder.encode(plan.handle, nccl.CONNECT, Call("connect"), True, True)
+            recorder.journal.follow_device()
+        encoded = recorder.journal.encode(
+            plan.handle.number if plan.handle else 0, plan.backend, plan.call, plan.numbered, plan.shared
+        )
+        connect = plans.is_first_use(plan) and recorder.journal.encode(
+            plan.handle.number if plan.handle else 0, nccl.CONNECT, Call("connect"), True, True
+        )
         return plan, encoded, connect or None
 
     def _replayed(self, graph: Any) -> list[tuple[object, object]]:
         """The plan and the encoded call of each call in a graph."""
-        encode, calls = self._recorder.encode, self._graphs.calls_of(graph)
+        encode, calls = self._recorder.journal.encode, self._graphs.calls_of(graph)
         shared = graphs.shared(calls)
-        return [(plan, encode(plan.handle, plan.backend, plan.call, plan.numbered, shared)) for plan in calls]
+        return [
+            (plan, encode(plan.handle.number if plan.handle else 0, plan.backend, plan.call, plan.numbered, shared))
+            for plan in calls
+        ]
 
 
 def _docstring(name: str, original: Any) -> str:

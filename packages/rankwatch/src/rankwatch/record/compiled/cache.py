@@ -110,14 +110,14 @@ def choice() -> str:
 class Modules:
     """Loads a rank's compiled modules. It asks the watcher for those that are missing, and loads them once built."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str | None) -> None:
         self._folder = folder
         self._awaited: dict[Path, tuple[Recipe, Callable[[ModuleType], None]]] = {}
 
     def load(self, recipe: Recipe, later: Callable[[ModuleType], None] | None = None) -> ModuleType | None:
         """The module, or else None, and then `poll` gives it to `later` if it gets built."""
         folder = self._folder
-        if choice() == "python":
+        if choice() == "python" or folder is None:
             return None
         if choice() not in ("auto", "compiled"):
             spool.warn_once(folder, f"{CHOICE} is {choice()!r}, and not auto, compiled or python; it counts as auto")
