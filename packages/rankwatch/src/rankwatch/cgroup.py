@@ -48,8 +48,8 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, _Names]]:
     places = dict.fromkeys(_BY_CONTROLLER, Path())
     with contextlib.suppress(OSError, ValueError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, place = line.split(":", 2)
-            places[controller] = Path(place.lstrip("/"))
+            _, controller, path = line.split(":", 2)
+            places[controller] = Path(path.lstrip("/"))
     for controller, names in _BY_CONTROLLER.items():
         for place in (places[controller], *places[controller].parents):
             yield root / controller / place, names
