@@ -90,10 +90,6 @@ class Gpu(Device):
     def free_bytes(self):
         return MEMORY
 
-    def seconds(self, earlier, later):
-        later.synchronize()
-        return earlier.elapsed_time(later) / 1000
-
 
 class GpuBackend(MpiBackend):
     def connect(self, group):

@@ -25,7 +25,7 @@ from paddle.base import core
 from paddle.distributed import collective, parallel
 
 from rankwatch.record import cuda
-from rankwatch_paddle.comm import backend
+from rankwatch_paddle.backend import backend, stores
 
 is_capturing = False
 
@@ -266,7 +266,7 @@ def install():
     def make_group(transport, store, rank, size, name, *args, group_id=0, **kwargs):
         if transport == "gloo" and not name:  # the API's own, for CPU tensors
             return make(transport, store, rank, size, name, *args, group_id=group_id, **kwargs)
-        pg = core.ProcessGroupGloo.create(backend.stores.host("127.0.0.1")[0], 0, 1, group_id)
+        pg = core.ProcessGroupGloo.create(stores.host("127.0.0.1")[0], 0, 1, group_id)
         _groups[pg] = SimpleNamespace(id=group_id, rank=rank, size=size, streams={})
         return pg
 

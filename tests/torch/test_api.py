@@ -164,6 +164,6 @@ def test_bad_launch_is_named(monkeypatch, variables, words):
 
 def test_missing_framework_gets_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "rankwatch_torch.backend", raising=False)
+    monkeypatch.delitem(sys.modules, "rankwatch_torch.backend.backend", raising=False)
     with pytest.raises(rankwatch.BackendNotFound, match=r"-m pip install torch$"):
         rankwatch.init("torch")

@@ -8,7 +8,7 @@ from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recorder
 from rankwatch_paddle import errors
-from rankwatch_paddle.support import SUPPORT
+from rankwatch_paddle.backend.support import SUPPORT
 
 RANKWATCH_API = 1
 
@@ -23,7 +23,7 @@ def rankwatch_adapter() -> Adapter:
 @hookimpl
 def rankwatch_backend() -> Offer:
     def load() -> Backend:
-        from rankwatch_paddle.comm.backend import PaddleBackend
+        from rankwatch_paddle.backend.backend import PaddleBackend
 
         return PaddleBackend()
 

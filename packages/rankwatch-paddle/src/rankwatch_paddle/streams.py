@@ -8,7 +8,6 @@ from typing import Any
 
 import paddle
 
-from rankwatch.backend import Device
 from rankwatch.record import After, Patches, Recorder, Streams, device, ignoring
 from rankwatch_paddle import private
 
@@ -101,27 +100,6 @@ class TaskEnd(device.Mark):
 
     def hold_up_current_stream(self) -> None:
         private.unrecorded(private.core.task, "wait")(self._task)
-
-
-class Gpu(Device):
-    def __init__(self, local_rank: int) -> None:
-        # Paddle's launcher sets it, and `init_parallel_env` goes by it.
-        os.environ.setdefault("FLAGS_selected_gpus", str(local_rank % paddle.device.cuda.device_count()))
-        self._index = paddle.distributed.ParallelEnv().device_id
-        paddle.device.set_device(f"gpu:{self._index}")
-        self.name = f"cuda:{self._index} {paddle.device.cuda.get_device_name(self._index)}"
-
-    def free_bytes(self) -> int:
-        return int(paddle.cuda.mem_get_info(self._index)[0])
-
-    def event(self) -> Any:
-        event = paddle.device.Event(enable_timing=True)
-        event.record(_current_stream())
-        return event
-
-    def seconds(self, earlier: Any, later: Any) -> float:
-        later.synchronize()
-        return float(earlier.elapsed_time(later)) / 1000
 
 
 def _enter(device: int) -> None:

@@ -8,7 +8,7 @@ from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recipe, Recorder
 from rankwatch_torch import errors
-from rankwatch_torch.support import SUPPORT
+from rankwatch_torch.backend.support import SUPPORT
 
 RANKWATCH_API = 1
 
@@ -23,7 +23,7 @@ def rankwatch_adapter() -> Adapter:
 @hookimpl
 def rankwatch_backend() -> Offer:
     def load() -> Backend:
-        from rankwatch_torch.backend import TorchBackend
+        from rankwatch_torch.backend.backend import TorchBackend
 
         return TorchBackend()
 

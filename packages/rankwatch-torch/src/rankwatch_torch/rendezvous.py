@@ -12,7 +12,7 @@ _prefixes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def note_prefix(made: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Observes the making of a PrefixStore, which has no way to read its prefix."""
+    """Note a new PrefixStore's prefix, which torch gives no way to read."""
     given = dict(zip(("prefix", "store"), args, strict=False), **kwargs)
     if given.keys() == {"prefix", "store"} and hasattr(given["store"], "set"):
         _prefixes[made] = f"{_prefixes.get(given['store'], '')}{given['prefix']}/"
@@ -39,11 +39,13 @@ def of_arguments(arguments: Mapping[str, Any]) -> tuple[object, int, int]:
 
 
 def of_store(store: Any) -> object:
+    """The rendezvous of the ranks that share a store."""
     base = base_of(store)
     return _at(str(getattr(base, "port", getattr(base, "path", os.getppid()))))
 
 
 def base_of(store: Any) -> Any:
+    """A store without its prefixes."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store

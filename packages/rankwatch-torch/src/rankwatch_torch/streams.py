@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from rankwatch.backend import Device
 from rankwatch.record import device as devices
 from rankwatch_torch import private
 
@@ -61,22 +60,3 @@ class Mark(devices.Mark):
 
     def hold_up_current_stream(self) -> None:
         torch.cuda.current_stream(self._device).wait_event(self._event)
-
-
-class Gpu(Device):
-    def __init__(self, local_rank: int) -> None:
-        index = local_rank % torch.cuda.device_count()  # a scheduler may show each rank only its own
-        torch.cuda.set_device(index)
-        self.name = f"cuda:{index} {torch.cuda.get_device_name(index)}"
-
-    def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info()[0]
-
-    def event(self) -> Any:
-        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream())
-        return event
-
-    def seconds(self, earlier: Any, later: Any) -> float:
-        later.synchronize()
-        return float(earlier.elapsed_time(later)) / 1000

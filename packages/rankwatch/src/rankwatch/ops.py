@@ -102,6 +102,18 @@ def agreed(call: Arguments) -> dict[str, object]:
     return values
 
 
+def arithmetic_reductions(dtypes: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """For each arithmetic reduce op, those of some dtypes on which gloo and NCCL define it."""
+    kinds = {
+        "sum": (*INTEGERS, *FLOATS, *COMPLEX),
+        "avg": (*FLOATS, *COMPLEX),
+        "product": (*INTEGERS, *FLOATS),
+        "min": ("bool", *INTEGERS, *FLOATS),
+        "max": ("bool", *INTEGERS, *FLOATS),
+    }
+    return {reduce_op: tuple(dtype for dtype in own if dtype in dtypes) for reduce_op, own in kinds.items()}
+
+
 def only_copies(op: str) -> bool:
     """Whether an op moves its data without computing on it."""
     agree = _TABLE.get(op, _OPAQUE).agree

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rankwatch.task import ANY
 
 _SPIN = 0.01
-_LONGEST_NAP = 0.001
+_LONGEST_SLEEP = 0.001
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,20 @@ class Request:
     timeout: float = 0.0
     """The group's."""
 
+    @property
+    def tensor(self) -> Any:
+        """The input, or where this rank has none, the output. That is a message's one tensor."""
+        return self.output if self.input is None else self.input
+
+    def splits(self, rank: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The elements that a member sends to each member, and receives from each, in all_to_all, gather or scatter."""
+        if self.op == "all_to_all":
+            even = (self.count // size,) * size
+            return self.send_splits or even, self.recv_splits or even
+        with_root = tuple(self.count * (peer == self.root) for peer in range(size))
+        with_all = (self.count * (rank == self.root),) * size
+        return (with_root, with_all) if self.op == "gather" else (with_all, with_root)
+
 
 class Work(ABC):
     """A call on its way. It keeps its tensors alive until it ends.
@@ -135,15 +149,15 @@ class Work(ABC):
             if waited < _SPIN:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 1000, _LONGEST_NAP))
+                time.sleep(min(waited / 1000, _LONGEST_SLEEP))
         return True
 
     def complete(self, timeout: float) -> bool:
-        """`wait` with the group's timeout. A backend whose cheapest wait breaks the group raises CommTimeout here."""
+        """Wait with the group's timeout. A backend whose cheapest wait breaks the group raises CommTimeout here."""
         return self.wait(timeout)
 
     def order(self) -> Work:
-        """On a device: run the current stream's later work after this call. Return what to poll from now on."""
+        """Make the current stream's later work run after this call on a device. Return what to poll from now on."""
         return self
 
 
@@ -199,9 +213,10 @@ class Device(ABC):
     def event(self) -> Any:
         """Record an event that keeps the time, on the current stream. It does not block."""
 
-    @abstractmethod
     def seconds(self, earlier: Any, later: Any) -> float:
-        """The time between two events. It blocks until the stream has passed both."""
+        """The time between two events, once the stream has passed both. By default they have a CUDA event's methods."""
+        later.synchronize()
+        return float(earlier.elapsed_time(later)) / 1000
 
 
 class Backend(ABC):
@@ -220,7 +235,7 @@ class Backend(ABC):
         """Do what cannot be put off until a group's first use."""
 
     def is_alive(self) -> bool:
-        """False once the user has ended the framework's world, so that `rankwatch.init` must start anew."""
+        """Whether the framework's world still stands. Once the job has ended it, `rankwatch.init` starts anew."""
         return True
 
     def stop(self, failed: bool) -> None:  # noqa: B027

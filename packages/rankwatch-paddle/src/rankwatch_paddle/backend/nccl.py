@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwatch import CommError
-from rankwatch.backend import Request, Work
-from rankwatch.interrupts import raised_by_signal_handler
-from rankwatch.record.device import Captured, Ordered
-from rankwatch.threads import StartLocks
-from rankwatch_paddle import private, streams
-from rankwatch_paddle.plugin import rankwatch_is_comm_error
+from rankwatch.backend import Request, StartLocks, Work, raised_by_signal_handler
+from rankwatch_paddle import private
+from rankwatch_paddle.backend.work import nccl_work
+from rankwatch_paddle.errors import is_comm_error
 
 Message = tuple[str, Any, int]
 """`send` or `recv`, a tensor and a peer."""
@@ -21,48 +19,41 @@ _starting = StartLocks()
 """Paddle counts open batches for the whole process, and takes any thread's message on any group for part of one."""
 
 
-class Queued(Ordered):
-    """Paddle keeps no output from being reused while NCCL's stream has yet to write it."""
+class NcclCalls:
+    """Starts requests on one NCCL process group."""
 
-    def __init__(self, task: Any, tensors: object) -> None:
-        super().__init__(streams.TaskEnd(task))
-        self._tensors = tensors
-
-
-class Nccl:
     def __init__(self, process_group: Any, rank: int, size: int) -> None:
         self._process_group = process_group
         self._rank, self._size = rank, size
         self._is_connected = False
 
     def run(self, requests: Sequence[Request], batch: bool) -> Work:
+        """Start one call, or a batch of messages."""
         first = requests[0]
         try:
             if batch:
-                task = self._batch([_message(request) for request in requests if request.count], first.sync)
+                task = self._batch([(one.op, one.tensor, one.peer) for one in requests if one.count], first.sync)
             else:
                 task = self._issue(first)
         except (OSError, ValueError) as error:
-            if rankwatch_is_comm_error(error) and not raised_by_signal_handler(error):
+            if is_comm_error(error) and not raised_by_signal_handler(error):
                 raise CommError(f"{first.op} failed: {error}") from error
             raise
-        task = None if first.sync else task
-        if streams.capturing():
-            return Captured(task)
-        if task is None:
-            return Ordered(streams.Mark())
-        return Queued(task, [(request.input, request.output) for request in requests])
+        return nccl_work(None if first.sync else task, requests)
 
     def _issue(self, request: Request) -> Any:
         op, input, output, root, sync = request.op, request.input, request.output, request.root, request.sync
         if request.peer < 0:  # all members, also one that has nothing to send
             self._connect()
         if op in ("gather", "scatter", "all_to_all"):
-            return self._batch(self._as_messages(request), sync)
+            # As NCCL itself runs them. Paddle's own methods copy, or need a whole buffer on every rank.
+            send, recv = request.splits(self._rank, self._size)
+            return self._batch([*_parts("send", input, send), *_parts("recv", output, recv)], sync)
         if not request.count:
             return None
         if request.peer >= 0:
-            return _starting.message((id(self._process_group), request.peer), self._call, sync, *_message(request))
+            pair = (id(self._process_group), request.peer)
+            return _starting.message(pair, self._call, sync, op, request.tensor, request.peer)
         if op == "broadcast":
             return self._call(sync, "broadcast", input, root)
         if op == "all_gather":
@@ -76,17 +67,6 @@ class Nccl:
         if not self._is_connected:
             self._process_group.eager_connect()
             self._is_connected = True
-
-    def _as_messages(self, request: Request) -> list[Message]:
-        """As NCCL itself runs them. Paddle's own methods copy, or need a whole buffer on every rank."""
-        if request.op == "all_to_all":
-            even = (request.count // self._size,) * self._size
-            send, recv = request.send_splits or even, request.recv_splits or even
-        else:
-            with_root = tuple(request.count * (peer == request.root) for peer in range(self._size))
-            with_all = (request.count * (self._rank == request.root),) * self._size
-            send, recv = (with_root, with_all) if request.op == "gather" else (with_all, with_root)
-        return [*_parts("send", request.input, send), *_parts("recv", request.output, recv)]
 
     def _batch(self, messages: Sequence[Message], sync: bool) -> Any:
         if not messages:
@@ -109,10 +89,6 @@ class Nccl:
 
     def _method(self, name: str, *args: Any) -> Any:
         return private.unrecorded(private.core.ProcessGroup, name)(self._process_group, *args)
-
-
-def _message(request: Request) -> Message:
-    return request.op, request.input if request.op == "send" else request.output, request.peer
 
 
 def _parts(op: str, tensor: Any, counts: Sequence[int]) -> list[Message]:

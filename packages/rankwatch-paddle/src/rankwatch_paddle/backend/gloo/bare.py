@@ -1,4 +1,4 @@
-"""The calls of Paddle's gloo that are sound as a job would write them, without the lanes' thread and meeting."""
+"""The calls of Paddle's gloo that are sound as a job would write them, without a worker's thread and sockets."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _DTYPES = ("uint8", "int8", "int32", "int64", "float32", "float64")
 _REDUCE_OPS = {"": "SUM", "sum": "SUM", "product": "PROD", "min": "MIN", "max": "MAX"}
 
 
-def on_gloo(group: Any, request: Request) -> Callable[[], object] | None:
-    """Paddle numbers a group's messages and collectives together, so its members must all make as many calls."""
+def call(group: Any, request: Request) -> Callable[[], object] | None:
+    """The call, or None. Paddle numbers a group's messages and collectives together, so all must make as many."""
     if request.op == "barrier":
         return partial(dist.barrier, group)
     if not request.count or request.dtype not in _DTYPES or request.reduce_op not in _REDUCE_OPS or group.nranks == 1:

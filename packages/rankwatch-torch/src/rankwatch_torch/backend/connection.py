@@ -14,12 +14,18 @@ import torch
 import torch.distributed as dist
 
 from rankwatch import CommError, GroupClosed, InvalidArgument
-from rankwatch.backend import COMPLEX, Connection, Request, Work
-from rankwatch.interrupts import raised_by_signal_handler
-from rankwatch.record.device import Captured
+from rankwatch.backend import COMPLEX, Connection, Request, Work, ignoring, raised_by_signal_handler
 from rankwatch_torch import private, streams
-from rankwatch_torch.pending import NEVER, Blind, OnDevice, OnHost, Synchronized, duration, nccl_errors
-from rankwatch_torch.plugin import rankwatch_is_comm_error
+from rankwatch_torch.backend.work import (
+    NEVER,
+    GlooBlockingWork,
+    GlooWork,
+    NcclBarrierWork,
+    duration,
+    nccl_errors,
+    nccl_work,
+)
+from rankwatch_torch.errors import is_comm_error
 
 _OPTIONS = {
     "all_reduce": "AllreduceOptions",
@@ -38,6 +44,8 @@ GLOO_MAY_ONLY_SUM = torch.__version__ < "2.11"
 
 
 class TorchConnection(Connection):
+    """A c10d group. `transports` says what it runs on for each type of device, and `destroy` ends one that is ours."""
+
     def __init__(self, group: Any, transports: Mapping[str, str], destroy: Callable[[], None] | None) -> None:
         # c10d holds the group. One that the user destroys must go, and free its port; unless a call is stuck on it,
         # as its destructor would wait for that. So each Work holds it.
@@ -48,7 +56,7 @@ class TorchConnection(Connection):
         self._on_nccl = {device: streams.is_nccl(transport) for device, transport in transports.items()}
         self._on_nccl[""] = not self._has_gloo
         self._device: torch.device | None = None
-        self._helpers: set[threading.Thread] = set()
+        self._threads: set[threading.Thread] = set()
         self._chooses_gpu = destroy is not None and "cuda" in transports and private.has_nccl2()
         if self._chooses_gpu:  # for now, as `native` may be used before the first call names a GPU
             private.bind_group(group, _likely_gpu())
@@ -66,13 +74,13 @@ class TorchConnection(Connection):
             if self._on_nccl[request.device]:
                 return self._run_on_device(group, request)
             if request.peer >= 0:
-                return Blind(_message(group, request), group, self._helpers, request)
+                return GlooBlockingWork(_message(group, request), group, self._threads, request)
             if request.op != "reduce_scatter":
-                return OnHost(self._issue(group, request, False, NEVER), group)
+                return GlooWork(self._issue(group, request, False, NEVER), group)
             timeout = duration(request.timeout) if request.sync else NEVER
-            return Blind(self._issue(group, request, False, timeout), group, self._helpers, request)
+            return GlooBlockingWork(self._issue(group, request, False, timeout), group, self._threads, request)
         except RuntimeError as error:
-            if rankwatch_is_comm_error(error) and not raised_by_signal_handler(error):
+            if is_comm_error(error) and not raised_by_signal_handler(error):
                 raise CommError(f"{request.op} failed: {error}") from error
             raise
 
@@ -87,7 +95,7 @@ class TorchConnection(Connection):
                     self._issue(group, request, True, NEVER)
             finally:
                 work = getattr(group, private.END_BATCH)(device)
-        return [_queued(work, device, requests[0].sync)]
+        return [nccl_work(work, device, requests[0].sync)]
 
     def stream(self, device: str) -> int:
         return streams.current(self._device) if self._device and self._on_nccl.get(device) else 0
@@ -97,8 +105,8 @@ class TorchConnection(Connection):
             group.abort()  # which gloo ignores
             if self._has_gloo:
                 self._break_gloo(private.backend_on_cpu(group))
-        for helper in self._helpers.copy():
-            helper.join(1.0)
+        for thread in self._threads.copy():
+            thread.join(1.0)
 
     def close(self) -> None:
         destroy, self._destroy = self._destroy, None
@@ -109,23 +117,15 @@ class TorchConnection(Connection):
         """A receive that times out makes gloo close every connection of its interface, and fail the calls on them."""
         for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
             for peer in set(range(self._size)) - {self._rank}:  # a lost peer's receive fails too soon
-                try:
+                with ignoring(RuntimeError):
                     gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG + interface).wait(duration(0))
-                except RuntimeError as error:
-                    if raised_by_signal_handler(error):
-                        raise
-
-    def _device_of(self, request: Request) -> torch.device:
-        tensor = request.output if request.input is None else request.input
-        if tensor is None:
-            device: torch.device = self.native.bound_device_id or self._device or streams.default_device()
-        else:
-            device = tensor.device
-        self._device = device
-        return device
 
     def _one_device(self, requests: Sequence[Request]) -> torch.device:
-        device = self._device_of(requests[0])
+        if (first := requests[0].tensor) is None:
+            device: torch.device = self.native.bound_device_id or self._device or streams.default_device()
+        else:
+            device = first.device
+        self._device = device
         for request in requests:
             for tensor in (request.input, request.output):
                 if tensor is not None and tensor.device != device:
@@ -140,8 +140,8 @@ class TorchConnection(Connection):
         if request.op == "barrier":
             options = private.c10d.BarrierOptions()
             options.device, options.device_ids = device, [device.index or 0]
-            return Synchronized(group.barrier(options), device)
-        return _queued(self._issue(group, request, True, NEVER), device, request.sync)
+            return NcclBarrierWork(group.barrier(options), device)
+        return nccl_work(self._issue(group, request, True, NEVER), device, request.sync)
 
     def _issue(self, group: Any, request: Request, on_nccl: bool, timeout: timedelta) -> Any:
         op, input, output = request.op, request.input, request.output
@@ -188,11 +188,6 @@ def _likely_gpu() -> torch.device:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return streams.default_device()
     return torch.device("cuda", dist.get_node_local_rank(fallback_rank=0) % torch.cuda.device_count())
-
-
-def _queued(work: Any, device: torch.device, sync: bool) -> Work:
-    queued = Captured(work) if streams.capturing() else OnDevice(work, device)
-    return queued.order() if sync else queued
 
 
 def _message(group: Any, request: Request) -> Any:

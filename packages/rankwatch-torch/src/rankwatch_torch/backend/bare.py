@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwatch.backend import COMPLEX, Request
-from rankwatch_torch.connection import GLOO_MAY_ONLY_SUM
+from rankwatch_torch.backend.connection import GLOO_MAY_ONLY_SUM
 
 # torch 2.13 renamed these two.
 _ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -17,7 +17,7 @@ _REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def call(group: Any, request: Request) -> Callable[[], object] | None:
-    """None for a barrier, whose device the API chooses, and for complex numbers, which not every function takes."""
+    """The call, or None: the API chooses a barrier's device, and not every function takes complex numbers."""
     if request.op == "barrier" or request.dtype in COMPLEX:
         return None
     if request.op == "reduce_scatter" and request.reduce_op != "sum" and GLOO_MAY_ONLY_SUM and request.input.is_cpu:
@@ -53,6 +53,7 @@ def call(group: Any, request: Request) -> Callable[[], object] | None:
 
 
 def exchange(group: Any, send: Request, recv: Request) -> Callable[[], object] | None:
+    """A send and a receive as one batch, or None."""
     if send.dtype in COMPLEX:
         return None
     batch = [

@@ -2,25 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from rankwatch import CommError
-from rankwatch.interrupts import raised_by_signal_handler
-from rankwatch_paddle import private
+from rankwatch.backend import raised_by_signal_handler
+from rankwatch.backend.blocking import ControlChannel
+from rankwatch_paddle import launch, private
 
 _SIZE = "PADDLE_TRAINERS_NUM"
 _RETRY = 0.05
+_LONGEST_WAIT = 60.0
 
 
-def host_the_jobs() -> None:
-    """As `init_parallel_env` would, which then finds it there; but without waiting for every rank."""
+class JobStore:
+    """A client of the job's store. Its `get` blocks on a missing key, so a counter beside each says that it is set."""
+
+    def __init__(self, timeout: float) -> None:
+        address, _, port = launch.master().partition(":")
+        self._store = _join(address, int(port), timeout)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(f"rankwatch/{key}", value)
+        self._store.add(f"rankwatch/{key}?", 1)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self._store.add(f"rankwatch/{key}?", 0) for key in keys)
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        return [self._store.get(f"rankwatch/{key}") for key in keys]
+
+
+def host_job_store() -> None:
+    """Host the job's store as `init_parallel_env` would, which then finds it; but without waiting for every rank."""
     size, os.environ[_SIZE] = os.environ[_SIZE], "1"
     try:
         private.core.create_or_get_global_tcp_store()
@@ -28,8 +46,16 @@ def host_the_jobs() -> None:
         os.environ[_SIZE] = size
 
 
+def open_own(channel: ControlChannel) -> Any:
+    """A store for the channel's members alone: gloo's groups overwrite each other's keys in a shared one."""
+    address = channel.addresses[channel.members[0]][0]
+    store, port = host(address) if channel.position == 0 else (None, 0)
+    port = channel.exchange(port, _LONGEST_WAIT)[0]
+    return store or _join(address, port, _LONGEST_WAIT)
+
+
 def host(address: str) -> tuple[Any, int]:
-    """Paddle aborts the process if the port is taken, so it is held until Paddle has it."""
+    """A new store and its port. Paddle aborts the process if the port is taken, so it is held until Paddle has it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
@@ -37,7 +63,7 @@ def host(address: str) -> tuple[Any, int]:
         return _open(address, port, hosts=True), port
 
 
-def join(address: str, port: int, timeout: float) -> Any:
+def _join(address: str, port: int, timeout: float) -> Any:
     """Paddle's own client would try for ever."""
     deadline = time.monotonic() + timeout
     while True:
@@ -51,16 +77,6 @@ def join(address: str, port: int, timeout: float) -> Any:
             time.sleep(_RETRY)
         else:
             return _open(address, port, hosts=False)
-
-
-@contextlib.contextmanager
-def errors() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if raised_by_signal_handler(error):
-            raise
-        raise CommError(f"cannot connect: {error} Rank 0 hosts the store, and must be running.") from error
 
 
 def _open(address: str, port: int, *, hosts: bool) -> Any:

@@ -1,0 +1,1 @@
+"""The collectives API on Paddle. Importing this package or its `support` imports no Paddle."""

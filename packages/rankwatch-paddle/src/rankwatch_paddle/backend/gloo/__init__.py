@@ -1,0 +1,1 @@
+"""CPU tensors on Paddle's gloo, which lacks some ops and gets some dtypes wrong."""

@@ -1,1 +1,0 @@
-"""The backend of `rankwatch.init("paddle")`."""

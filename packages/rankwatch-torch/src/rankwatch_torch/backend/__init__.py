@@ -1,0 +1,1 @@
+"""The collectives API on torch. Importing this package or its `support` imports no torch."""

@@ -1,0 +1,51 @@
+"""Reusing the native groups of a library that cannot free one."""
+
+from __future__ import annotations
+
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rankwatch.backend.blocking.control import ControlChannel
+
+_FIRST_ID = 1 << 30
+"""Far above the ids that a framework counts out to its own groups."""
+_LONGEST_WAIT = 60.0
+
+
+class Pooled(NamedTuple):
+    """A native group, with a number that is the same on all of its members."""
+
+    native: Any
+    id: int
+    members: tuple[int, ...]
+
+
+class Pool:
+    """Native groups. The next group of the same members takes over one that all of them have given back.
+
+    All members call `make` at once, with a channel among them and the new group's id.
+    """
+
+    def __init__(self, make: Callable[[ControlChannel, int], Any]) -> None:
+        self._make = make
+        self._idle: defaultdict[tuple[int, ...], deque[Pooled]] = defaultdict(deque)
+
+    def take(self, channel: ControlChannel, timeout: float | None) -> Pooled:
+        """An idle group or a new one. All members of the channel call it."""
+        idle = self._idle[channel.members]
+        try:
+            spare = idle.pop()
+        except IndexError:
+            spare = None
+        if len(set(channel.exchange(spare.id if spare else 0, timeout))) == 1 and spare:
+            return spare
+        if spare:
+            idle.appendleft(spare)
+        id = channel.exchange(_FIRST_ID + secrets.randbelow(_FIRST_ID), _LONGEST_WAIT)[0]
+        return Pooled(self._make(channel, id), id, channel.members)
+
+    def give_back(self, pooled: Pooled) -> None:
+        """Offer a group for reuse. Every call on it must have ended well."""
+        self._idle[pooled.members].append(pooled)
