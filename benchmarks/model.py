@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy
 
-from rankwatch_bench.collectives import bus_factor, named
+from rankwatch.backend import bus_factor
+from rankwatch_bench.collectives import named
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import Fitted, inputs
 from rankwatch_bench.model.fitting import fit

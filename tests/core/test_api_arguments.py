@@ -1,6 +1,7 @@
 """Bad input is refused before anything is sent. This process is rank 1 of three, and its peers do not exist."""
 
 import math
+import os
 import pickle
 import tempfile
 from datetime import timedelta
@@ -162,3 +163,34 @@ def test_connecting_alone_names_the_absent_and_the_labels(plugins):
     assert "[step=3] did not finish in 0.05 s. Ranks 0, 2 have not arrived." in str(error)
     assert (error.task.op, error.task.labels, error.verdict) == ("connect", {"step": 3}, None)
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def observe(plugins, **hooks):
+    hooks = {f"rankwatch_{name}": rankwatch.hookimpl(hook) for name, hook in hooks.items()}
+    plugins.register(type("Observer", (), {"RANKWATCH_API": 1, **hooks})(), "observer")
+
+
+def test_without_a_watcher_a_plugin_sees_numbered_tasks_and_no_thread_is_started(plugins):
+    seen, threads = [], os.listdir("/proc/self/task")
+    observe(plugins, task_finished=lambda self, task: seen.append(task))
+    with rankwatch.init() as world:
+        alone = world.subgroup([1], "alone")
+        alone.all_reduce(ones(2))
+        alone.broadcast(ones(3), async_op=True).wait()
+        assert set(os.listdir("/proc/self/task")) <= set(threads)
+    calls = [(task.op, task.seq, task.count, task.root, task.state.value) for task in seen if task.backend == "folder"]
+    assert calls == [("all_reduce", 1, 2, -1, "finished"), ("broadcast", 2, 3, 1, "finished")]
+
+
+def test_call_that_no_plugin_observes_is_not_recorded_though_its_group_is(plugins, monkeypatch):
+    seen = []
+    observe(
+        plugins,
+        group_created=lambda self, group: seen.append(f"+{group.name}"),
+        group_destroyed=lambda self, group: seen.append(f"-{group.name}"),
+    )
+    monkeypatch.setattr("rankwatch.comm.recording.WorldRecording.run", lambda *_: pytest.fail("it was recorded"))
+    with rankwatch.init() as world:
+        world.subgroup([1], "unused")
+        world.subgroup([1], "alone").barrier()
+    assert seen == ["+default", "+alone", "-alone", "-default"]

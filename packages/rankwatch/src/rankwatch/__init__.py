@@ -24,7 +24,7 @@ from rankwatch.task import ANY, Call, Channel, CommTask, GroupInfo, State
 
 if TYPE_CHECKING:
     from rankwatch.comm.group import Group, Recv, Send
-    from rankwatch.comm.task import Task
+    from rankwatch.comm.handle import Task
     from rankwatch.comm.world import init
     from rankwatch.exchange import Exchange
     from rankwatch.record.inside import attach
@@ -41,7 +41,7 @@ else:
             ("CallRow", "Coverage", "Detail", "Explanation", "Process", "Site", "Straggler", "Verdict"), "verdict"
         ),
         "Exchange": "exchange",
-        "Task": "comm.task",
+        "Task": "comm.handle",
         "attach": "record.inside",
         "init": "comm.world",
     }

@@ -100,3 +100,15 @@ CHORES = re.compile(
     r"/utils/data/_utils/pin_memory\.py$|/_inductor/compile_worker/|/paddle/io/dataloader/dataloader_iter\.py$"
 )
 """Where threads begin that never communicate."""
+
+
+def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
+    """What torchrun and Paddle's launcher tell a rank on this machine."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "PADDLE_TRAINER_ID"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "PADDLE_TRAINERS_NUM"), str(size)),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "PADDLE_MASTER": f"127.0.0.1:{port}",
+        "PADDLE_CURRENT_ENDPOINT": f"127.0.0.1:{rank + 1}",  # it tells ranks apart, and nothing listens there
+    }

@@ -13,6 +13,8 @@ from typing import IO, Any
 
 import psutil
 
+from rankwatch.frameworks import rank_variables
+
 Processes = Sequence["subprocess.Popen[bytes]"]
 
 
@@ -35,7 +37,7 @@ def start_ranks(
     port = _free_port()
     with contextlib.ExitStack() as cleanup:
         processes = []
-        for place in [{}] if launcher else [variables(rank, ranks, port) for rank in range(ranks)]:
+        for place in [{}] if launcher else [rank_variables(rank, ranks, port) for rank in range(ranks)]:
             env = {**shared, **place}
             processes.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output))
             cleanup.callback(_end, processes[-1])
@@ -43,24 +45,15 @@ def start_ranks(
 
 
 def wait_for_ranks(processes: Processes, timeout: float = float("inf"), grace: float = 10.0) -> list[int | None]:
-    """Their statuses; None for one that still runs. Once one fails, the others wait in vain, and get `grace`."""
+    """Wait for the ranks, and return their statuses, with None for one that still runs.
+
+    Once one has failed the others wait in vain, and get `grace` seconds more.
+    """
     deadline = time.monotonic() + timeout
     while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
         deadline = min(deadline, time.monotonic() + grace) if any(statuses) else deadline
         time.sleep(0.05)
     return statuses
-
-
-def variables(rank: int, size: int, port: int) -> dict[str, str]:
-    """What torchrun and Paddle's launcher tell a rank."""
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "PADDLE_TRAINER_ID"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "PADDLE_TRAINERS_NUM"), str(size)),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "PADDLE_MASTER": f"127.0.0.1:{port}",
-        "PADDLE_CURRENT_ENDPOINT": f"127.0.0.1:{rank + 1}",  # it tells ranks apart, and nothing listens there
-    }
 
 
 def _free_port() -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from rankwatch import backend
-from rankwatch.backend import bus_factor as bus_factor
 from rankwatch_bench.errors import BadInput
 
 COLLECTIVES = (*backend.COLLECTIVES, "sendrecv", "send", "barrier")

@@ -24,6 +24,7 @@ Described = tuple[str, str, Shape]
 
 
 def seconds(timeout: object, *, zero: bool = False) -> float:
+    """A timeout, given as a number or a timedelta, in seconds. `zero` allows none at all."""
     value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     if not (number > 0 or (zero and number == 0)):
@@ -32,6 +33,7 @@ def seconds(timeout: object, *, zero: bool = False) -> float:
 
 
 def integer(what: str, value: Any) -> int:
+    """An argument as an int. It may be anything with `__index__` but a bool."""
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -42,6 +44,7 @@ def integer(what: str, value: Any) -> int:
 
 
 def rank(what: str, value: Any, size: int, group: object) -> int:
+    """A rank within a group of that size."""
     number = value if type(value) is int else integer(what, value)
     if not 0 <= number < size:
         raise InvalidArgument(f"{what} {number} is outside {group}, whose members count from 0 to {size - 1}")
@@ -49,6 +52,7 @@ def rank(what: str, value: Any, size: int, group: object) -> int:
 
 
 def members(values: Any, size: int, group: object) -> list[int]:
+    """A subgroup's ranks within its parent, ascending."""
     if not isinstance(values, Iterable) or isinstance(values, (str, bytes)):
         raise InvalidArgument(f"a group's members are a list of ranks, not {values!r}")
     found = sorted(rank("rank", value, size, group) for value in values)
@@ -61,6 +65,7 @@ def members(values: Any, size: int, group: object) -> list[int]:
 
 
 def tag(value: Any) -> int:
+    """A message's tag."""
     number = integer("tag", value)
     if not 0 <= number < MOST_TAGS:
         raise InvalidArgument(f"tag {number} is outside 0 to {MOST_TAGS - 1}")
@@ -68,6 +73,7 @@ def tag(value: Any) -> int:
 
 
 def alike(op: str, output: Described, input: Described) -> None:
+    """Require the same device and dtype of both tensors."""
     for place, what in enumerate(("device", "dtype")):
         if output[place] != input[place]:
             raise InvalidArgument(f"{op}: the output's {what} is {output[place]}, and the input's is {input[place]}")
@@ -75,7 +81,7 @@ def alike(op: str, output: Described, input: Described) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def stacked(op: str, name: str, whole: Shape, part: Shape, size: int) -> None:
-    """`whole` must hold one part for each member: stacked, joined along the first dimension, or flat."""
+    """Require `whole` to hold one part for each member: stacked, joined along the first dimension, or flat."""
     joined = (size * part[0], *part[1:]) if part else (size,)
     if whole != joined and whole != (size, *part) and whole != (size * math.prod(part),):
         fitting = " or ".join(map(str, dict.fromkeys([(size, *part), joined])))
@@ -85,7 +91,7 @@ def stacked(op: str, name: str, whole: Shape, part: Shape, size: int) -> None:
 
 
 def splits(name: str, given: Any, shape: Shape, size: int) -> tuple[int, ...]:
-    """From rows of the first dimension to elements."""
+    """An all_to_all's splits in elements, from rows of the first dimension."""
     if not shape:
         raise InvalidArgument(f"all_to_all: the {name} has no dimension to split")
     if given is None:

@@ -10,13 +10,13 @@ import threading
 import zlib
 
 from rankwatch.backend import Offer
-from rankwatch.comm import catalog, checks
+from rankwatch.comm import checks, registry
 from rankwatch.comm.group import Group
-from rankwatch.comm.link import Link
-from rankwatch.comm.meeting import conflict
-from rankwatch.comm.recording import RecordingTracer
-from rankwatch.comm.tracing import Tracer
-from rankwatch.errors import GroupClosed, InvalidArgument, LaunchError
+from rankwatch.comm.lazy_group import LazyGroup
+from rankwatch.comm.recording import WorldRecording
+from rankwatch.comm.registry import LoadedBackend
+from rankwatch.comm.rendezvous import conflict
+from rankwatch.errors import GroupClosed, InvalidArgument
 from rankwatch.plugins import Plugins
 from rankwatch.record import attach
 from rankwatch.record.exits import ended_the_program
@@ -42,10 +42,10 @@ def init(backend: str | None = None, *, timeout: float | None = None, abort_on_t
     with _lock:
         attach.attach_from_environment()
         plugins = attach.plugins()
-        offer = catalog.choose(plugins, backend)
+        offer = registry.choose(plugins, backend)
         world = _worlds.get(offer.name)
-        if world and (world.link.ended or not world.backend.is_alive()):
-            world.close(world.link, failed=True)
+        if world and (world.default.ended or not world.loaded.backend.is_alive()):
+            world.close(world.default, failed=True)
             world = None
         if world is None:
             world = _worlds[offer.name] = World(offer, plugins, seconds)
@@ -53,36 +53,40 @@ def init(backend: str | None = None, *, timeout: float | None = None, abort_on_t
 
 
 class World:
+    """One backend's world in this process: the group of all ranks, and the other groups by name."""
+
     def __init__(self, offer: Offer, plugins: Plugins, timeout: float) -> None:
-        self.offer = offer
-        self.plugins = plugins
-        self.backend = catalog.load(offer)
-        self.place = self.backend.place()
-        self.rank, self.size = self.place.rank, self.place.size
-        if not 0 <= self.rank < self.size:
-            raise LaunchError(f"this process was launched as rank {self.rank} of a world of {self.size}")
-        self.supported: set[tuple[str, str, str, str, bool]] = set()
-        self.link = Link(self, _NAME, tuple(range(self.size)), timeout, False)
-        self.group = Group(self.link)
+        self.loaded = LoadedBackend(offer, plugins)
+        self.default = LazyGroup(self, _NAME, tuple(range(self.loaded.place.size)), timeout, False)
+        self.group = Group(self.default, self)
         self._groups: dict[str, Group] = {}
         self._lock = threading.RLock()
-        self.tracer = RecordingTracer(self, attach.recorder) if attach.recorder else Tracer(self)
-        with self.tracer.starting():
-            self.backend.start(timeout)
+        self.start_recording()
+        with self.recording.starting():
+            self.loaded.backend.start(timeout)
         # Last, so that it runs before the teardown of a framework that has just been imported.
         atexit.unregister(_close_at_exit)
         atexit.register(_close_at_exit)
 
     @property
-    def links(self) -> list[Link]:
-        """Of the groups that this rank is in; the world's comes last."""
-        return [*(group._link for group in list(self._groups.values())), self.link]
+    def lazy_groups(self) -> list[LazyGroup]:
+        """The groups that this rank is in. That of all ranks comes last."""
+        return [*(group._lazy for group in list(self._groups.values())), self.default]
+
+    def start_recording(self) -> None:
+        """Record from now on with the process's recorder, or, where no watcher runs, with one of its own."""
+        recording = WorldRecording(self.loaded, self.default.info, attach.recorder)
+        for group in self.lazy_groups:
+            if connection := group.connection:
+                recording.connected(group.info, connection)
+        self.recording: WorldRecording = recording
 
     def declare(
-        self, parent: Link, members: tuple[int, ...], name: str | None, timeout: float | None, abort: bool | None
+        self, parent: LazyGroup, members: tuple[int, ...], name: str | None, timeout: float | None, abort: bool | None
     ) -> Group:
-        if self.link.closed:
-            raise GroupClosed(f"{self.link} was closed. Call rankwatch.init again.")
+        """The group of that name and those members, made now unless it is open already."""
+        if self.default.closed:
+            raise GroupClosed(f"{self.default} was closed. Call rankwatch.init again.")
         if parent.closed:
             raise GroupClosed(f"{parent} was closed. Declare it again, or use the world's subgroup.")
         if name is None:
@@ -91,57 +95,50 @@ class World:
             raise InvalidArgument(f"a group's name is 1 to {_LONGEST_NAME} printable characters, not {name!r:.200}")
         elif name == _NAME:
             raise InvalidArgument(f"{_NAME!r} is the world's own name; give the group another")
+        rank = self.loaded.place.rank
         with self._lock:
-            group = self._groups.get(name) if self.rank in members else None
-            if group and group._link.ended:
-                self.close(group._link, failed=True)
+            group = self._groups.get(name) if rank in members else None
+            if group and group._lazy.ended:
+                self.close(group._lazy, failed=True)
                 group = None
             if group and group.members != members:
-                raise conflict(name, f"rank {self.rank} declared", group.members, "now", members)
+                raise conflict(name, f"rank {rank} declared", group.members, "now", members)
             if group is None:
-                group = Group(Link(self, name, members, parent.timeout, parent.abort_on_timeout))
+                group = Group(LazyGroup(self, name, members, parent.timeout, parent.abort_on_timeout), self)
             _with_options(group, timeout, abort)
             if group.is_member:  # ranks may declare one name for each row of a mesh, and be in one
                 self._groups[name] = group
         return group
 
-    def spare(self) -> Link:
-        """All ranks again, for the devices that the user's own group cannot serve."""
-        link = self.link
-        return self.declare(link, link.members, f"{_NAME}+", link.timeout, link.abort_on_timeout)._link
+    def spare(self) -> LazyGroup:
+        """All ranks again, for the devices that the job's own default group cannot serve."""
+        default = self.default
+        return self.declare(default, default.members, f"{_NAME}+", default.timeout, default.abort_on_timeout)._lazy
 
-    def check_support(self, device: str, op: str, dtype: str, reduce_op: str, tagged: bool) -> None:
-        kind = (device, op, dtype, reduce_op, tagged)
-        if kind not in self.supported:
-            catalog.check(self.plugins, self.offer, *kind)
-            self.supported.add(kind)
-
-    def check_alive(self) -> None:
-        if not self.backend.is_alive():
-            raise GroupClosed(f"{self.offer.name}'s world has been destroyed. Call rankwatch.init again.")
-
-    def close(self, link: Link, *, failed: bool = False, exiting: bool = False) -> None:
-        """Close every group that it stands for, even if one of them raises."""
+    def close(self, group: LazyGroup, *, failed: bool = False, exiting: bool = False) -> None:
+        """Close a group and free its name. That of all ranks closes every group, even if one of them raises."""
         if failed and exiting:  # another thread's `close` may be waiting for a peer
-            for one in self.links:
+            for one in self.lazy_groups:
                 if one.closed:
                     one.abort()
-        with link.closing if link.is_world else contextlib.nullcontext(), contextlib.ExitStack() as steps:
-            if link.is_world and link.closed:
-                return
-            if link.is_world:
-                steps.callback(self.backend.stop, failed and exiting)
+        with group.closing if group.is_world else contextlib.nullcontext(), contextlib.ExitStack() as steps:
+            groups = [group]
+            if group.is_world:
+                if group.closed:
+                    return
+                steps.callback(self.loaded.backend.stop, failed and exiting)
                 if not exiting:
-                    steps.callback(self.tracer.stopped)
-            # NCCL wants communicators destroyed in one order on all ranks; and these steps run last to first.
-            for one in sorted(self.links, key=lambda one: (not one.is_world, one.name)) if link.is_world else [link]:
+                    steps.callback(self.recording.stopped)
+                # NCCL wants communicators destroyed in one order on all ranks; and these steps run last to first.
+                groups = sorted(self.lazy_groups, key=lambda one: (not one.is_world, one.name))
+            for one in groups:
                 steps.callback(self._forget, one)
                 steps.callback(one.close, failed=failed, exiting=exiting)
 
-    def _forget(self, link: Link) -> None:
+    def _forget(self, group: LazyGroup) -> None:
         with self._lock:
-            if link.name in self._groups and self._groups[link.name]._link is link:
-                del self._groups[link.name]
+            if group.name in self._groups and self._groups[group.name]._lazy is group:
+                del self._groups[group.name]
 
 
 def _with_options(group: Group, timeout: float | None, abort: bool | None) -> Group:
@@ -160,8 +157,8 @@ def _name_of(members: tuple[int, ...]) -> str:
 
 def _start_recording() -> None:
     for world in list(_worlds.values()):
-        if attach.recorder and not world.link.closed:
-            world.tracer = RecordingTracer(world, attach.recorder)
+        if attach.recorder and not world.default.closed:
+            world.start_recording()
 
 
 def _close_at_exit() -> None:
@@ -169,7 +166,7 @@ def _close_at_exit() -> None:
     failed = ended_the_program(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1")
     with contextlib.ExitStack() as steps:
         for world in _worlds.values():
-            steps.callback(world.close, world.link, failed=failed, exiting=True)
+            steps.callback(world.close, world.default, failed=failed, exiting=True)
 
 
 def _disown() -> None:
@@ -178,8 +175,8 @@ def _disown() -> None:
     _lock = threading.RLock()
     for world in _worlds.values():
         world._lock = threading.RLock()
-        for link in world.links:
-            link.disown()
+        for group in world.lazy_groups:
+            group.disown()
     never_free([*_worlds.values()])
     _worlds.clear()
 

@@ -256,17 +256,6 @@ class Recorder:
         self.hooks.poll()
         self.journal.heartbeat()
 
-    # BEGIN transitional
-    enter = property(lambda self: self.groups.enter)
-    close = property(lambda self: self.groups.close)
-    is_open = property(lambda self: self.groups.is_open)
-    stop_counting = property(lambda self: self.groups.stop_counting)
-    joined = property(lambda self: self.groups.joined)
-    place = property(lambda self: self.groups.place)
-    natives = property(lambda self: self.groups._bound)
-    safely = property(lambda self: self.guard.safely)
-    # END transitional
-
 
 def stop_at_exit(recorder: Recorder) -> None:
     """End all polling, as the process is about to. What the recorder still holds is never freed."""

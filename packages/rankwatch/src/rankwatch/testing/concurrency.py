@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from rankwatch.backend import COLLECTIVES
 from rankwatch.comm.group import Group
-from rankwatch.comm.task import Task
+from rankwatch.comm.handle import Task
 from rankwatch.errors import CommAborted, CommError, CommTimeout, GroupClosed
 from rankwatch.testing.stage import PATIENCE, Stage, eventually
 from rankwatch.testing.values import Trial, claimed_dtypes, started, use, waiting_trials

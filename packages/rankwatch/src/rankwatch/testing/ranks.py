@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankwatch.spawn import start_ranks, variables, wait_for_ranks
+from rankwatch.frameworks import rank_variables as variables
+from rankwatch.spawn import start_ranks, wait_for_ranks
 
 __all__ = ["Finished", "run_ranks", "variables"]
 

@@ -12,7 +12,7 @@ import numpy
 
 from rankwatch.backend import COMPLEX, DTYPES, REDUCE_OPS, REDUCING
 from rankwatch.comm.group import Group, Recv, Send
-from rankwatch.comm.task import Task
+from rankwatch.comm.handle import Task
 from rankwatch.errors import Unsupported
 from rankwatch.testing.stage import Stage
 

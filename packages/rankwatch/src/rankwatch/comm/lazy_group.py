@@ -1,4 +1,4 @@
-"""The life of a group behind its public face: declared, connected at its first use, aborted, closed."""
+"""A group's life cycle: declared, connected at its first use, aborted, closed."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import itertools
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from rankwatch.backend import Connection, Declaration, Request, Work
-from rankwatch.comm.meeting import Meeting
-from rankwatch.comm.task import Part, Task
-from rankwatch.comm.watchdog import Watchdog
+from rankwatch.comm.handle import Task
+from rankwatch.comm.recording import Part, WorldRecording
+from rankwatch.comm.registry import LoadedBackend
+from rankwatch.comm.rendezvous import Rendezvous
+from rankwatch.comm.timeouts import TimeoutThread
 from rankwatch.errors import CommAborted, GroupClosed, NotAMember
 from rankwatch.interrupts import raised_by_signal_handler
 from rankwatch.record.lifetime import never_free
@@ -19,25 +21,38 @@ from rankwatch.task import GroupInfo
 from rankwatch.text import ranks
 from rankwatch.threads import Latch, StartLocks
 
-if TYPE_CHECKING:
-    from rankwatch.comm.world import World
-
 _MOST_UNPOLLED = 64
 _LONGEST_ABORT = 60.0
 _LONGEST_START = 1.0
 """A call that takes longer to start is waiting for a peer."""
 
 
-class Link:
-    def __init__(self, world: World, name: str, members: tuple[int, ...], timeout: float, abort: bool) -> None:
-        self.world = world
+class GroupOwner(Protocol):
+    """What a group needs of its world."""
+
+    loaded: LoadedBackend
+    recording: WorldRecording
+    default: LazyGroup
+    """The group of all ranks."""
+
+    def spare(self) -> LazyGroup:
+        """All ranks again, for the devices that the job's own default group cannot serve."""
+
+
+class LazyGroup:
+    """A group that connects at its first use, and tracks its unfinished calls. `Group` is its public interface."""
+
+    def __init__(self, world: GroupOwner, name: str, members: tuple[int, ...], timeout: float, abort: bool) -> None:
+        self._world = world
+        self.loaded = world.loaded
         self.name = name
         self.members = members
-        self.rank = members.index(world.rank) if world.rank in members else -1
+        rank = world.loaded.place.rank
+        self.rank = members.index(rank) if rank in members else -1
         self.timeout = timeout
         self.abort_on_timeout = abort
         self.connection: Connection | None = None
-        self.meeting: Meeting | None = None
+        self.rendezvous: Rendezvous | None = None
         self.pending: dict[Task, None] = {}
         self._blocking: set[Work] = set()
         self.ended = ""
@@ -49,10 +64,10 @@ class Link:
         self._starting = StartLocks()
         self._drained = False
         self._ready: Connection | None = None
-        """The connection, for as long as a call needs no second thought."""
+        """The connection, for as long as a call may use it without further checks."""
         self._connecting: Task | None = None
         self._reported: tuple[Task, BaseException] | None = None
-        self._watchdog: Watchdog | None = None
+        self._timeout_thread: TimeoutThread | None = None
         self._aborting: Latch | None = None
 
     def __str__(self) -> str:
@@ -60,29 +75,38 @@ class Link:
 
     @cached_property
     def info(self) -> GroupInfo:
+        """The group's name and members."""
         return GroupInfo(self.name, self.members)
 
     @property
     def is_world(self) -> bool:
-        return self is self.world.link
+        """Whether it is the group that `rankwatch.init` returns."""
+        return self is self._world.default
 
     @property
-    def watchdog(self) -> Watchdog:
-        if self._watchdog is None:
+    def recording(self) -> WorldRecording:
+        """What records its calls. That changes if the job attaches a watcher."""
+        return self._world.recording
+
+    def start_timeout_thread(self) -> None:
+        """Keep the time from now on for the calls that only a stream waits for."""
+        if self._timeout_thread is None:
             with self.lock:
-                self._watchdog = self._watchdog or Watchdog(self)
-        return self._watchdog
+                self._timeout_thread = self._timeout_thread or TimeoutThread(self)
+        self._timeout_thread.start()
 
     def stream(self, device: str) -> int:
+        """The recorder's number for the device's current stream."""
         return self.connection.stream(device) if self.connection else 0
 
     # Calls
 
     def run(self, requests: Sequence[Request], batch: bool = False) -> Task | None:
+        """Start a call or a batch, connecting first if need be. Return its task, unless it is synchronous."""
         first = requests[0]
         connection = self._ready or self.connect()
         if first.device in connection.lacks:
-            return self.world.spare().run(requests, batch)
+            return self._world.spare().run(requests, batch)
         if batch:
             work = self._starting.batch(self._start, connection, requests, True)
         elif first.peer >= 0:
@@ -101,16 +125,16 @@ class Link:
             failure = None
         finally:
             self._blocking.discard(work)
-        raise self._enlist(requests, [(work, None)])._explain(failure)
+        raise self._track(requests, [(work, None)])._explain(failure)
 
     def _start(self, connection: Connection, requests: Sequence[Request], batch: bool) -> Task | Work:
         """Start a call, and note it where `abort` and `close` find it. The caller holds its start lock."""
         if self.ended:  # by another thread, just now
             raise self._ended_error()
-        tracer = self.world.tracer
+        recording = self._world.recording
         parts: list[Part]
-        if tracer.follows_tasks:
-            parts = tracer.issue(self, connection, requests, batch)
+        if recording.records_calls:
+            parts = recording.run(self.info, connection, requests, batch)
         elif batch:
             parts = [(work, None) for work in connection.run_batch(requests)]
         else:
@@ -120,18 +144,18 @@ class Link:
                 self._blocking.add(work)
                 return work
             parts = [(work, None)]
-        return Task(self, requests, parts) if parts[0][0].captured else self._enlist(requests, parts)
+        return Task(self, requests, parts) if parts[0][0].captured else self._track(requests, parts)
 
-    def _enlist(self, requests: Sequence[Request], parts: list[Part]) -> Task:
+    def _track(self, requests: Sequence[Request], parts: list[Part]) -> Task:
         for request in requests:
             request.input = request.output = None  # a task that is kept must not keep them
         task = Task(self, requests, parts)
         self.pending[task] = None
         if self.ended:  # by another thread, just now
             task._cancel(self.ended)
-        for _, trace in parts:
-            if trace:
-                trace.follow(task)
+        for _, recorded in parts:
+            if recorded:
+                recorded.poll_task = task._is_open
         return task
 
     def _follow(self, task: Task, sync: bool) -> Task | None:
@@ -145,7 +169,7 @@ class Link:
             self._prune()
         if not sync:
             return task
-        task._watch()
+        task._start_timing()
         return None
 
     def _prune(self) -> None:
@@ -166,7 +190,7 @@ class Link:
                 self.pending.pop(task, None)
 
     def report(self, task: Task, error: BaseException) -> None:
-        """Have the next call raise what befell a task that nobody waits for."""
+        """Have the next call raise the error of a task that nobody waits for."""
         with self.lock:
             self._reported = self._reported or (task, error)
             self._ready = None
@@ -176,7 +200,7 @@ class Link:
     def check(self) -> None:
         """Raise if no call can be made."""
         if self.rank < 0:
-            raise NotAMember(f"rank {self.world.rank} is not a member of {self}")
+            raise NotAMember(f"rank {self.loaded.place.rank} is not a member of {self}")
         with self.lock:
             reported, self._reported = self._reported, None
         if reported and (reported[0]._is_certainly_open() or reported[0]._error):
@@ -185,19 +209,20 @@ class Link:
             raise self._ended_error()
 
     def _ended_error(self) -> GroupClosed:
-        again = "Call rankwatch.init again" if self.is_world or self.world.link.closed else "Declare it again"
+        again = "Call rankwatch.init again" if self.is_world or self._world.default.closed else "Declare it again"
         return GroupClosed(f"{self} was {self.ended}. {again}, on every member.")
 
     def connect(self) -> Connection:
+        """The connection. The first caller makes it, once every member has arrived."""
         self.check()
         with self.lock:
             if self.connection is None and self._connecting is None:
-                self.world.check_alive()
-                if self.is_world and (borrowed := self.world.backend.borrow()):
+                self.loaded.check_alive()
+                if self.is_world and (borrowed := self.loaded.backend.borrow()):
                     self._adopt(borrowed)
                 else:
-                    work, request = _Connecting(self), Request("connect")
-                    self._connecting = Task(self, [request], [(work, self.world.tracer.connecting(self, request))])
+                    part = (_Connecting(self), self.recording.connecting(self.info))
+                    self._connecting = Task(self, [Request("connect")], [part])
                     self.pending[self._connecting] = None
         if self._connecting:
             self._connecting.wait()  # threads that race take turns at it
@@ -216,12 +241,12 @@ class Link:
                 connection.close()
             else:
                 self.connection = connection
-                self.world.tracer.connected(self)
+                self.recording.connected(self.info, connection)
 
     # Ending
 
     def abort(self, reason: str = "aborted") -> None:
-        """It also ends the wait of a `close` on another thread."""
+        """End the unfinished calls without waiting for a peer. It also ends the wait of another thread's `close`."""
         with self.lock:
             if self._aborting or self._drained:
                 return
@@ -233,7 +258,10 @@ class Link:
             self._aborting.set()
 
     def close(self, *, failed: bool = False, exiting: bool = False) -> None:
-        """`failed`: an exception is on its way, so no peer is waited for. A second caller waits for the first."""
+        """Finish or abort the unfinished calls, and free the connection. A second caller waits for the first.
+
+        `failed` says that an exception is on its way, so that no peer is waited for.
+        """
         with self.closing:
             with self.lock:
                 if self.closed:
@@ -258,7 +286,7 @@ class Link:
         self._release(exiting)
 
     def disown(self) -> None:
-        """In a forked child, where a lock may be held by a thread that is no more."""
+        """Make it unusable in a forked child, where a lock may be held by a thread that no longer exists."""
         self.lock, self.closing, self._ready, self._reported = threading.RLock(), threading.RLock(), None, None
         self.closed, self._drained, self.ended = True, True, "left behind by a fork"
 
@@ -280,8 +308,8 @@ class Link:
                     raise
 
     def _abort(self, *, spares_connection: bool = False) -> None:
-        if self.meeting:
-            self.meeting.cancelled.set()
+        if self.rendezvous:
+            self.rendezvous.cancelled.set()
         tasks = self.pending.copy()
         works = [list(task._parts) for task in tasks]  # alive until the backend has let go of their tensors
         for task in tasks:
@@ -293,34 +321,35 @@ class Link:
         del works
 
     def _release(self, exiting: bool) -> None:
-        if self._watchdog:
-            self._watchdog.stop()
-        if self.meeting and not exiting and self.world.backend.is_alive():
-            self.meeting.withdraw()
+        if self._timeout_thread:
+            self._timeout_thread.stop()
+        if self.rendezvous and not exiting and self.loaded.backend.is_alive():
+            self.rendezvous.withdraw()
         connection, self.connection = self.connection, None
         if connection:
-            with self.world.tracer.closing(self, exiting):
+            with self.recording.closing(self.info, exiting):
                 connection.close()
 
 
 class _Connecting(Work):
-    """It moves only while it is waited for."""
+    """The connecting of a group, as a call. It moves only while it is waited for."""
 
-    def __init__(self, link: Link) -> None:
-        world = link.world
-        self._link = link
-        self._meeting = link.meeting = Meeting(world.backend, link.name, link.members, world.rank, world.size)
+    def __init__(self, group: LazyGroup) -> None:
+        backend, place = group.loaded.backend, group.loaded.place
+        self._group = group
+        self._rendezvous = group.rendezvous = Rendezvous(backend, group.name, group.members, place.rank, place.size)
 
     def poll(self) -> bool:
         return False
 
     def wait(self, timeout: float) -> bool:
-        link, world = self._link, self._link.world
-        if link.connection:  # the last wait was interrupted at its very end
+        group, backend, plugins = self._group, self._group.loaded.backend, self._group.loaded.plugins
+        if group.connection:  # the last wait was interrupted at its very end
             return True
-        if not self._meeting.wait(timeout):
+        if not self._rendezvous.wait(timeout):
             return False
-        group = Declaration(link.name, link.members, link.rank, link.timeout, self._meeting.key, link.is_world)
-        made = world.plugins.call("rankwatch_create_group", expect=Connection, backend=world.backend, group=group)
-        link._adopt(made[0] if made else world.backend.connect(group))
+        key = self._rendezvous.key
+        declaration = Declaration(group.name, group.members, group.rank, group.timeout, key, group.is_world)
+        made = plugins.call("rankwatch_create_group", expect=Connection, backend=backend, group=declaration)
+        group._adopt(made[0] if made else backend.connect(declaration))
         return True

@@ -32,7 +32,9 @@ _reported: set[bytes] = set()
 """The notices that this process has raised a conflict over. They may outlast a corrected declaration."""
 
 
-class Meeting:
+class Rendezvous:
+    """One member's wait for the others to arrive with the same list of members."""
+
     def __init__(self, backend: Backend, name: str, members: tuple[int, ...], rank: int, world_size: int) -> None:
         self.key = ""
         """Once all have met: a text that they share, and no one else has."""
@@ -47,10 +49,11 @@ class Meeting:
         self._readers = self._peers
         self._packed = _pack(members)
         self._posted = b""
-        self._rival: tuple[int, tuple[int, ...]] | None = None
+        self._disagreeing: tuple[int, tuple[int, ...]] | None = None
         """A member that has other members under this name, and may yet close that group and come."""
 
     def wait(self, timeout: float) -> bool:
+        """Wait for every member, or return False with `absent` set. It raises GroupConflict where they disagree."""
         start, nonce = time.monotonic(), os.urandom(_NONCE)
         longest = max(_LONGEST_PAUSE, len(self._members) * _PAUSE_PER_MEMBER)
         try:
@@ -58,8 +61,8 @@ class Meeting:
             while not self._all_are_here(nonce):
                 waited = time.monotonic() - start
                 if waited >= timeout:
-                    if self._rival:
-                        raise self._conflict(*self._rival)
+                    if self._disagreeing:
+                        raise self._conflict(*self._disagreeing)
                     self.withdraw()
                     return False
                 if self.cancelled.wait(min(max(waited / 10, 0.001), longest, timeout - waited)):
@@ -80,25 +83,25 @@ class Meeting:
 
     def _all_are_here(self, nonce: bytes) -> bool:
         found = self._backend.notices(self._topic, self._peers) if self._peers else {}
-        heard = {rank: notice for rank, notice in found.items() if notice}
-        self._rival = None
-        for rank, notice in list(heard.items()):
+        posted = {rank: notice for rank, notice in found.items() if notice}
+        self._disagreeing = None
+        for rank, notice in list(posted.items()):
             if notice[_MEMBERS_AT:] != self._packed and (theirs := _unpack(notice[_MEMBERS_AT:])) != self._members:
                 state = notice[_NONCE:_MEMBERS_AT]
                 is_certain = state == _IN_CONFLICT or (state == _NO_DIGEST and self._rank in theirs)
                 if is_certain and notice[:_NONCE] not in _reported:
                     _reported.update(other[:_NONCE] for other in found.values())
                     raise self._conflict(rank, theirs)
-                self._rival = (rank, theirs)
-                del heard[rank]
-        self.absent = [peer for peer in self._peers if peer not in heard]
+                self._disagreeing = (rank, theirs)
+                del posted[rank]
+        self.absent = [peer for peer in self._peers if peer not in posted]
         if self.absent:
             return False
-        nonces = (heard.get(member, nonce)[:_NONCE] for member in self._members)
+        nonces = (posted.get(member, nonce)[:_NONCE] for member in self._members)
         digest = hashlib.sha256(b"".join(nonces)).digest()[: len(_NO_DIGEST)]
         self._post(nonce + digest + self._packed)
         self.key = digest.hex()
-        self.absent = [rank for rank, notice in heard.items() if notice[_NONCE:_MEMBERS_AT] != digest]
+        self.absent = [rank for rank, notice in posted.items() if notice[_NONCE:_MEMBERS_AT] != digest]
         return not self.absent
 
     def _conflict(self, rank: int, theirs: tuple[int, ...]) -> GroupConflict:
@@ -113,6 +116,7 @@ class Meeting:
 
 
 def conflict(name: str, one: str, ours: Sequence[int], other: str, theirs: Sequence[int]) -> GroupConflict:
+    """The error for one name that was declared with two lists of members."""
     return GroupConflict(
         f"{one} group {name} with ranks [{numbers(ours)}], and {other} with ranks [{numbers(theirs)}]. They differ in"
         f" [{numbers(set(ours) ^ set(theirs))}]. Give both the same members, or different names."

@@ -5,27 +5,57 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import Protocol
 
 from rankwatch.backend import Request, Work
 from rankwatch.comm import checks
-from rankwatch.comm.tracing import Trace, as_task
+from rankwatch.comm.recording import Part, WorldRecording, as_call
+from rankwatch.comm.registry import LoadedBackend
+from rankwatch.comm.rendezvous import Rendezvous
 from rankwatch.errors import CommAborted, CommError, CommTimeout
-from rankwatch.interrupts import raised_by_signal_handler
+from rankwatch.interrupts import is_the_jobs, raised_by_signal_handler
 from rankwatch.record import labels
 from rankwatch.report import terminal
-from rankwatch.task import CommTask, Label, State
+from rankwatch.task import CommTask, GroupInfo, Label, State
 from rankwatch.text import ranks, spell_labels
 from rankwatch.threads import acquire
-
-if TYPE_CHECKING:
-    from rankwatch.comm.link import Link
-
-Part = tuple[Work, Trace | None]
 
 _WORTH_ASKING = 1.0
 """A shorter timeout is a way to poll. Its verdict is fetched only if it is read."""
 _LONGEST_POLL = 0.1
+
+
+class TaskOwner(Protocol):
+    """What a task needs of its group."""
+
+    name: str
+    loaded: LoadedBackend
+    pending: dict[Task, None]
+    timeout: float
+    abort_on_timeout: bool
+    closed: bool
+    rendezvous: Rendezvous | None
+
+    @property
+    def info(self) -> GroupInfo:
+        """The group's name and members."""
+
+    @property
+    def recording(self) -> WorldRecording:
+        """What records the group's calls."""
+
+    def stream(self, device: str) -> int:
+        """The recorder's number for the device's current stream."""
+
+    def start_timeout_thread(self) -> None:
+        """Keep the time from now on for the calls that only a stream waits for."""
+
+    def report(self, task: Task, error: BaseException) -> None:
+        """Have the group's next call raise the error of a task that nobody waits for."""
+
+    def abort(self, reason: str = ...) -> None:
+        """End the group's unfinished calls."""
 
 
 class Task:
@@ -35,10 +65,10 @@ class Task:
     task.wait(timeout=30)
     """
 
-    __slots__ = ("_error", "_is_lost", "_labels", "_link", "_lock", "_ordered_at", "_parts", "_ran_out", "_requests")
+    __slots__ = ("_error", "_group", "_is_lost", "_labels", "_lock", "_ordered_at", "_parts", "_ran_out", "_requests")
 
-    def __init__(self, link: Link, requests: Sequence[Request], parts: list[Part]) -> None:
-        self._link = link
+    def __init__(self, group: TaskOwner, requests: Sequence[Request], parts: list[Part]) -> None:
+        self._group = group
         self._requests = requests
         self._parts = parts
         self._labels = labels.current
@@ -51,10 +81,12 @@ class Task:
 
     @property
     def op(self) -> str:
+        """The name of the op, or `batch` for several messages."""
         return self._requests[0].op if len(self._requests) == 1 else "batch"
 
     @property
     def labels(self) -> Mapping[str, Label]:
+        """What `rankwatch.label` had set when the call was made."""
         return self._labels.values
 
     @property
@@ -67,7 +99,7 @@ class Task:
     @property
     def calls(self) -> tuple[CommTask, ...]:
         """The call's arguments, with global ranks. A batch has several."""
-        return tuple(as_task(self._link, request, self.state, self.labels) for request in self._requests)
+        return tuple(map(self._as_comm_task, self._requests))
 
     def __repr__(self) -> str:
         return f"<Task {self._spelled()}, {self.state.value}>"
@@ -77,9 +109,9 @@ class Task:
         is_open = self._is_open()
         if self._error is not None:
             raise self._error
-        for _, trace in self._parts[:1]:
-            if trace:
-                trace.polled()
+        for _, recorded in self._parts[:1]:
+            if recorded:
+                recorded.polled()
         return not is_open
 
     def wait(self, timeout: float | None = None) -> None:
@@ -92,12 +124,12 @@ class Task:
         elif (work := self._first_work) and work.on_device:
             self._order()
         else:
-            self._block(self._link.timeout, chosen=False)
+            self._block(self._group.timeout, chosen=False)
 
     def abort(self) -> None:
         """Give up an unfinished call. No backend can take one call back, so this aborts its whole group."""
         if self._is_certainly_open():
-            self._link.abort()
+            self._group.abort()
 
     # The rest is for the task's own group.
 
@@ -136,37 +168,37 @@ class Task:
         parts = self._parts
         if not parts:
             return False  # another thread has aborted it
-        work, trace = parts[0]
-        if trace and timeout is not None:
-            trace.waiting(timed=chosen)
+        work, recorded = parts[0]
+        if recorded and timeout is not None:
+            recorded.waiting(timed=chosen)
         try:
             done = work.poll() if timeout is None else work.wait(timeout) if chosen else work.complete(timeout)
         except BaseException as error:
             ran_out = isinstance(error, CommTimeout) and timeout is not None
-            if ran_out or _is_interruption(error):
-                if trace:
-                    trace.waited()
+            if ran_out or is_the_jobs(error):
+                if recorded:
+                    recorded.waited()
                 raise  # the call itself runs on
             self._fail(error)
             return False
         if done:
             # The part goes last: if a signal handler raises before that, the next step does all of this again.
-            if trace:
-                trace.end(State.FINISHED)
+            if recorded:
+                recorded.finish(State.FINISHED)
             if len(parts) == 1:
-                self._link.pending.pop(self, None)
+                self._group.pending.pop(self, None)
             del parts[:1]
-        elif trace:
-            trace.waited()
+        elif recorded:
+            recorded.waited()
         return done
 
     def _explain(self, error: BaseException | None) -> BaseException:
         """What to raise for a wait, made before this task was, that raised `error` or else ran out."""
-        if error is not None and _is_interruption(error):
+        if error is not None and is_the_jobs(error):
             return error
         if error is not None and not isinstance(error, CommTimeout):
             self._fail(error)
-        return self._error or self._expire(self._link.timeout, chosen=False, broken=error is not None)
+        return self._error or self._expire(self._group.timeout, chosen=False, broken=error is not None)
 
     def _order(self) -> None:
         """It does not wait for the lock, which a thread in `wait(timeout=...)` holds until the call has ended."""
@@ -174,30 +206,30 @@ class Task:
         try:
             acquire(self._lock, 0, held)
             parts = self._parts
-            for place, (work, trace) in enumerate(parts.copy()):
+            for place, (work, recorded) in enumerate(parts.copy()):
                 ordered = work.order()
                 if held:
-                    parts[place] = (ordered, trace)
-                if trace:
-                    trace.ordered(self._link.stream(self._requests[0].device))
+                    parts[place] = (ordered, recorded)
+                if recorded:
+                    recorded.waited(fence=self._group.stream(self._requests[0].device))
         finally:
             if held:
                 self._lock.release()
         if self._error is not None:
             raise self._error
-        self._watch()
+        self._start_timing()
 
-    def _watch(self) -> None:
+    def _start_timing(self) -> None:
         """A stream now waits for it, and the host does not. The group's timeout counts from here."""
-        if not self._ordered_at and self in self._link.pending:
+        if not self._ordered_at and self in self._group.pending:
             self._ordered_at = time.monotonic()
-            self._link.watchdog.start()
+            self._group.start_timeout_thread()
 
-    def _is_open(self, patience: float = 0.0) -> bool:
-        """Poll it, unless another thread is at it for longer than `patience`. An error is kept for its owner."""
+    def _is_open(self, lock_timeout: float = 0.0) -> bool:
+        """Poll it, unless another thread is at it for longer than `lock_timeout`. An error is kept for its owner."""
         held: list[bool] = []
         try:
-            acquire(self._lock, patience, held)
+            acquire(self._lock, lock_timeout, held)
             while held and self._error is None and self._step(None, chosen=False):
                 pass
         finally:
@@ -214,7 +246,7 @@ class Task:
             self._error = error
             self._drop(State.FAILED if isinstance(error, CommError) else State.UNOBSERVED)
             if self._ordered_at:
-                self._link.report(self, error)  # nobody will wait for it again
+                self._group.report(self, error)  # nobody will wait for it again
 
     def _cancel(self, reason: str) -> None:
         if self._parts and self._error is None:
@@ -223,19 +255,19 @@ class Task:
 
     def _drop(self, state: State) -> None:
         parts, self._parts = self._parts, []
-        self._link.pending.pop(self, None)
-        for _, trace in list(parts):
-            if trace:
-                trace.end(state)
+        self._group.pending.pop(self, None)
+        for _, recorded in list(parts):
+            if recorded:
+                recorded.finish(state)
 
     def _expire(self, timeout: float, chosen: bool, *, broken: bool = False, report: bool = False) -> CommTimeout:
-        link = self._link
-        aborts = broken or link.abort_on_timeout
+        group = self._group
+        aborts = broken or group.abort_on_timeout
         self._ran_out, self._is_lost = True, self._is_lost or aborts or not chosen
-        ask = link.world.tracer.asker(timeout)
-        message = f"rank {link.world.rank}: {self._spelled()} did not finish in {timeout:g} s."
-        if self.op == "connect" and link.meeting and link.meeting.absent:
-            message += f" {ranks(link.meeting.absent, 'has', 'have').capitalize()} not arrived."
+        ask = group.recording.verdict_source(timeout)
+        message = f"rank {group.loaded.place.rank}: {self._spelled()} did not finish in {timeout:g} s."
+        if self.op == "connect" and group.rendezvous and group.rendezvous.absent:
+            message += f" {ranks(group.rendezvous.absent, 'has', 'have').capitalize()} not arrived."
         message += " The group is aborted." if aborts else ""
         message += "" if ask else " To learn why, use `rankwatch run` or rankwatch.attach()."
         error = CommTimeout(message, self, ask)
@@ -243,16 +275,17 @@ class Task:
         if (aborts or timeout >= _WORTH_ASKING) and error.verdict and error.verdict.is_fault:
             error.args = (f"{message}\n\n{terminal.render(error.verdict)}".rstrip(),)
         if report:
-            link.report(self, error)
-        if aborts and not link.closed:  # `close` aborts by its own rules
-            link.abort(f"aborted after a timeout of {timeout:g} s")
+            group.report(self, error)
+        if aborts and not group.closed:  # `close` aborts by its own rules
+            group.abort(f"aborted after a timeout of {timeout:g} s")
         return error
+
+    def _as_comm_task(self, request: Request) -> CommTask:
+        info, loaded = self._group.info, self._group.loaded
+        call, backend = asdict(as_call(request, info.members)), loaded.transport(request)
+        return CommTask(loaded.place.rank, group=info, state=self.state, backend=backend, labels=self.labels, **call)
 
     def _spelled(self) -> str:
         calls = [call.spelled for call in self.calls]
         what = calls[0] if len(calls) == 1 else f"batch of {', '.join(calls[:4])}{', ...' if calls[4:] else ''}"
-        return f"{what} on {self._link}{spell_labels(self.labels)}"
-
-
-def _is_interruption(error: BaseException) -> bool:
-    return not isinstance(error, Exception) or raised_by_signal_handler(error)
+        return f"{what} on {self._group}{spell_labels(self.labels)}"
