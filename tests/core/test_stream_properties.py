@@ -9,7 +9,7 @@ from simulation import STALL_AFTER
 from stream_simulation import STREAMS, Item, Kernel, Launch, StreamSimulation, StreamWait, generate
 
 from rankwatch import Call
-from rankwatch.diagnose import unknown
+from rankwatch.diagnose.rules import unknown
 from rankwatch.record import cuda
 from rankwatch.tools import judge
 from rankwatch.watch.cluster import excerpts
@@ -69,7 +69,7 @@ def test_rank_that_is_held_up_is_named_by_the_clock_and_nothing_is_proven(case, 
     verdict = case.verdict_by_the_clock()
     assert (verdict.cause, verdict.culprits, verdict.proven) == ("stalled", (case.culprit,), False)
     case.simulation.wait(STALL_AFTER)
-    assert unknown.rankwatch_diagnose(case.simulation.finding().snapshot) is None
+    assert unknown.find(case.simulation.finding().snapshot) is None
 
 
 def test_gpus_that_are_all_busy_wait_for_no_one(case):
@@ -109,7 +109,7 @@ def test_two_groups_in_another_order_get_their_rank_and_never_the_transport(case
     verdict = case.verdict_by_the_clock()
     assert (verdict.cause, verdict.culprits, verdict.proven) == ("deadlock", (case.culprit,), proven)
     case.simulation.wait(STALL_AFTER)
-    assert unknown.rankwatch_diagnose(case.simulation.finding().snapshot).waiting == everyone  # were the rest silent
+    assert unknown.find(case.simulation.finding().snapshot).waiting == everyone  # were the rest silent
 
 
 def swapped(random, program, place, owner):

@@ -52,7 +52,7 @@ class Ending:
     stack: Stack = ()
     """Where it raised, crashed or asked to exit."""
     vanished: bool = False
-    """It is gone without a word, and its status could not be learned."""
+    """It is gone with no record of why, and its status could not be learned."""
     native_thread: bool = False
     """It crashed on a thread that runs no Python."""
     by_itself: bool = False
@@ -60,7 +60,13 @@ class Ending:
 
     @property
     def abnormal(self) -> bool:
+        """Whether it ended in any way but with status 0."""
         return bool(self.signal or self.exit_code or self.vanished)
+
+    @property
+    def error(self) -> Raised | None:
+        """The exception that ended it, unless that was a request to exit."""
+        return self.raised if self.raised and self.raised.type != "SystemExit" else None
 
 
 class Timings(NamedTuple):
@@ -127,7 +133,7 @@ class History(tuple[CommTask, ...]):
 
     @_lazy
     def _index(self) -> _Index:
-        """What every judgement needs, in one pass: in a large job, fetching the tasks from memory is the main cost."""
+        """What every diagnosis needs, in one pass: in a large job, fetching the tasks from memory is the main cost."""
         counts: dict[Channel, int] = {}
         unfinished, failed, with_splits = [], [], []
         finished = State.FINISHED
@@ -146,14 +152,17 @@ class History(tuple[CommTask, ...]):
 
     @_lazy
     def counts(self) -> Mapping[Channel, int]:
+        """The highest sequence number on each channel."""
         return self._index.counts
 
     @_lazy
     def unfinished(self) -> tuple[CommTask, ...]:
+        """The tasks that are open, or that a thread is blocked in."""
         return self._index.unfinished
 
     @_lazy
     def failed(self) -> tuple[CommTask, ...]:
+        """The tasks that have failed."""
         return self._index.failed
 
     @_lazy
@@ -164,6 +173,7 @@ class History(tuple[CommTask, ...]):
 
     @_lazy
     def with_splits(self) -> tuple[CommTask, ...]:
+        """The all_to_all calls whose split sizes are known."""
         return self._index.with_splits
 
     @_lazy
@@ -185,7 +195,7 @@ class History(tuple[CommTask, ...]):
 
 @dataclass(frozen=True, eq=False)
 class RankState:
-    """One rank. Every field has a default, so that a test names only what matters to it."""
+    """What is known of one rank. Every field has a default, so that a test names only what matters to it."""
 
     rank: int
     tasks: tuple[CommTask, ...] = ()
@@ -223,7 +233,13 @@ class RankState:
 
     @_lazy
     def history(self) -> History:
+        """Its tasks, with their indexes."""
         return self.tasks if isinstance(self.tasks, History) else History(self.tasks)
+
+    @property
+    def main_stack(self) -> Stack:
+        """The live stack of its main thread. Empty where that was not read."""
+        return next((thread.stack for thread in self.stacks if thread.pid == self.pid and thread.main), ())
 
     def count(self, channel: Channel) -> int:
         """How many calls it has made on a channel."""
@@ -231,6 +247,7 @@ class RankState:
         return head.seq if head and head.seq > count else count
 
     def task_at(self, channel: Channel | None, seq: int) -> CommTask | None:
+        """Its call with this sequence number, if the journal still holds it."""
         return self.history.numbered.get(channel, {}).get(seq) if channel else None
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rankwatch.task import CommTask
+
 FORMAT = 1
 
 CAUSES = ("died", "mismatch", "skipped", "deadlock", "stalled", "transport", "unknown", "none")
@@ -25,12 +27,16 @@ class Site:
 
 @dataclass(frozen=True)
 class Coverage:
+    """How many ranks the world has, and how many of them the verdict rests on."""
+
     expected: int = 0
     seen: int = 0
 
 
 @dataclass(frozen=True)
 class Process:
+    """Where a culprit runs."""
+
     rank: int
     host: str
     pid: int
@@ -45,6 +51,13 @@ class CallId:
     seq: int = 0
     """The call's sequence number. 0 for a call that creates its group."""
     is_message: bool = False
+
+    @classmethod
+    def of(cls, task: CommTask) -> CallId:
+        """The id of a task's call."""
+        if task.group is None:
+            return cls()
+        return cls(task.group.key, 0 if task.flow == "create" else task.seq, task.is_message)
 
 
 @dataclass(frozen=True)
@@ -111,7 +124,9 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A rule fills what it knows; the watcher adds the fields from `coverage` on.
+    """The diagnosis of a world: its cause, its culprits and the evidence.
+
+    A rule fills the fields up to `advice`, and `hosts`. The watcher adds the rest.
 
     Verdict("stalled", "rank 2 has been in one data load for 90 s", culprits=(2,))
     """
@@ -137,7 +152,7 @@ class Verdict:
     attempt: str = ""
     final: bool = False
     hosts: tuple[str, ...] = ()
-    """A rule's: the hosts to look at, where the fault is theirs and no rank's."""
+    """The hosts to inspect. Set when a host is at fault and no rank is."""
     stragglers: tuple[Straggler, ...] = ()
     explanations: tuple[Explanation, ...] = ()
     call_id: CallId | None = None
@@ -145,4 +160,5 @@ class Verdict:
 
     @property
     def is_fault(self) -> bool:
+        """Whether anything is wrong."""
         return self.cause != "none"

@@ -27,28 +27,29 @@ def _operands(node: ast.AST) -> Iterator[str]:
 
 
 def is_telling(name: str) -> bool:
-    """Whether the functions below take it for more than just some name."""
+    """Whether the tests of this module give a name a meaning."""
     return bool(_SAME_EVERYWHERE.fullmatch(name) or _ABOUT_RANK.search(name) or name in _IS_FIRST)
 
 
 def is_uniform(test: ast.expr) -> bool:
-    """As `dist.is_initialized()` or `world_size > 1`, which many a helper begins with."""
+    """Whether a condition is the same on all ranks, as `dist.is_initialized()` or `world_size > 1`."""
     names = list(_operands(test))
     return bool(names) and all(map(_SAME_EVERYWHERE.fullmatch, names))
 
 
 def mentions_rank(test: ast.expr) -> bool:
+    """Whether a condition reads a name such as `rank` or `is_main`."""
     return any(map(_ABOUT_RANK.search, _operands(test)))
 
 
 def is_fixed(test: ast.expr) -> bool:
-    """As `rank < world_size - 1`, which a rank that has passed it once always will."""
+    """Whether a condition never changes on a rank, as `rank < world_size - 1`."""
     names = list(_operands(test))
     return bool(names) and all(_ABOUT_RANK.search(name) or _SAME_EVERYWHERE.fullmatch(name) for name in names)
 
 
 def admits_one_rank(test: ast.expr) -> bool:
-    """As `rank == 0 and verbose`."""
+    """Whether a condition holds on one rank at most, as `rank == 0 and verbose`."""
     if isinstance(test, ast.BoolOp):
         return isinstance(test.op, ast.And) and any(map(admits_one_rank, test.values))
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq):

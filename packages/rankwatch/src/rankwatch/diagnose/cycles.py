@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rankwatch.diagnose import graphs, streams, wait_graph
 from rankwatch.diagnose.memo import per_object
 from rankwatch.diagnose.wait_graph import NOBODY, Ranks
+from rankwatch.frameworks import MESSAGES_WITHOUT_CALLBACKS
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.task import CommTask
 
@@ -16,6 +17,8 @@ STEADY = 1.0
 
 
 class Wait(NamedTuple):
+    """A rank's blocked task, and the ranks that it waits for."""
+
     task: CommTask
     holders: tuple[Ranks, ...]
     """It waits for the ranks of these sets, itself apart. Ranks at one place share theirs."""
@@ -82,7 +85,7 @@ def on_the_host(snapshot: Snapshot) -> dict[int, Wait]:
 
 
 def _blocked(snapshot: Snapshot, task: CommTask) -> _Blocked:
-    _, missing, doubtful = wait_graph.roll(snapshot, task)
+    _, missing, doubtful = wait_graph.arrivals(snapshot, task)
     return _Blocked(task, wait_graph.needed(task, missing), NOBODY if doubtful else missing)
 
 
@@ -99,9 +102,10 @@ def blocked_threads(state: RankState) -> list[list[CommTask]]:
 
 
 def with_callbacks(state: RankState) -> list[CommTask]:
-    """The tasks whose end may run a callback, which can make a call. gloo's messages have no futures."""
+    """The tasks whose end may run a callback, which can make a call."""
     unseen = (task for task in state.history.unfinished if task.awaited_at is not None and not task.blocked)
-    return [task for task in unseen if not task.stream and not (task.is_message and task.backend == "gloo")]
+    on_host = (task for task in unseen if not task.stream)
+    return [task for task in on_host if not (task.is_message and task.backend in MESSAGES_WITHOUT_CALLBACKS)]
 
 
 def _may_wait_for_room(task: CommTask) -> bool:
@@ -116,7 +120,7 @@ def by_the_clock(snapshot: Snapshot) -> dict[int, Wait]:
         state, may_give_up = snapshot.ranks[task.rank], task.timed and not snapshot.timed_out
         is_running = streams.is_connecting(task) or not streams.ahead(snapshot, state, task)
         if is_running and not may_give_up and not streams.not_reached(snapshot, state):
-            add(found, task, (wait_graph.roll(snapshot, task).missing, wait_graph.not_started(snapshot, task)))
+            add(found, task, (wait_graph.arrivals(snapshot, task).missing, wait_graph.not_started(snapshot, task)))
     return found
 
 
@@ -128,7 +132,7 @@ def add(found: dict[int, Wait], task: CommTask, holders: Iterable[Ranks]) -> Non
 
 
 def cycle(found: Mapping[int, Wait]) -> set[int]:
-    """Ranks that wait for each other and for no one else. Those that merely queue behind them are left out."""
+    """The first ranks that wait for each other and for no one else. Those that queue behind them are left out."""
     edges = _edges(found)
     closed = []
     for nodes in graphs.components(edges):
@@ -138,7 +142,7 @@ def cycle(found: Mapping[int, Wait]) -> set[int]:
 
 
 def inner_cycle(found: Mapping[int, Wait]) -> set[int]:
-    """As `cycle`, but a wait counts only if it leads to a cycle among these ranks."""
+    """The same as `cycle`, but a wait counts only if it leads to a cycle among these ranks."""
     edges = _edges(found)
     closed, leading = [], set[int]()
     for nodes in graphs.components(edges):

@@ -8,19 +8,19 @@ from rankwatch.task import CommTask, State
 
 _SHORTEST = 2.0
 """No job's deadline is shorter, and an ordinary wait seldom is as long."""
-_TIDYING = 10.0
+_CLEANUP = 10.0
 
 
 def given_up(snapshot: Snapshot, state: RankState, ending: Ending) -> CommTask | None:
     """The task that a rank had long waited for, if it then ended itself. A crash or a kill is no such end."""
-    tasks = (*state.history.unfinished, *_cut_short(state, ending))
-    return next((task for task in tasks if _is_long(task, ending) and _is_over_it(snapshot, task, ending)), None)
+    tasks = (*state.history.unfinished, *_interrupted(state, ending))
+    return next((task for task in tasks if _is_long(task, ending) and _ended_because_of(snapshot, task, ending)), None)
 
 
-def _cut_short(state: RankState, ending: Ending) -> list[CommTask]:
+def _interrupted(state: RankState, ending: Ending) -> list[CommTask]:
     """Its last call, if a signal handler has just raised in the wait for that."""
     calls = [task for task in state.tasks[-4:] if task.op != "destroy"]
-    return [task for task in calls[-1:] if task.state is State.UNOBSERVED and ending.at - task.changed_at < _TIDYING]
+    return [task for task in calls[-1:] if task.state is State.UNOBSERVED and ending.at - task.changed_at < _CLEANUP]
 
 
 def _is_long(task: CommTask, ending: Ending) -> bool:
@@ -28,18 +28,18 @@ def _is_long(task: CommTask, ending: Ending) -> bool:
     return task.awaited_at is not None and until - task.awaited_at >= _SHORTEST and not wait_graph.is_listener(task)
 
 
-def _is_over_it(snapshot: Snapshot, task: CommTask, ending: Ending) -> bool:
+def _ended_because_of(snapshot: Snapshot, task: CommTask, ending: Ending) -> bool:
     on_a_thread = bool(ending.stack) and ending.stack[0].file.endswith("/threading.py")
     if ending.signal or ending.vanished:
         return ending.by_itself or ending.signal == "SIGALRM" or (ending.signal == "SIGABRT" and on_a_thread)
-    raised = ending.raised if ending.raised and ending.raised.type != "SystemExit" else None
+    raised = ending.error
     if task.state is State.UNOBSERVED and not task.stream:
         return True
     # A device's host runs ahead, and may end for reasons of its own. faulthandler's watchdog leaves no stack.
     if wait_graph.holds_up(task) and (task.blocked or on_a_thread or (ending.abnormal and not ending.stack)):
         return raised is None or raised.speaks_of_a_timeout
     # Or else it may have polled the task, which somebody had yet to come to.
-    _, missing, doubtful = wait_graph.roll(snapshot, task)
+    _, missing, doubtful = wait_graph.arrivals(snapshot, task)
     last = ending.stack[-1] if ending.stack else None
     if last is None or not last.is_user or not (missing or doubtful or wait_graph.not_started(snapshot, task)):
         return False

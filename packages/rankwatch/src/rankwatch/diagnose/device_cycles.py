@@ -18,14 +18,14 @@ from rankwatch.task import Channel, CommTask, State
 _Place = tuple[Channel | None, int]
 
 
-class _End(NamedTuple):
+class _TaskEnd(NamedTuple):
     """The end of a task."""
 
     rank: int
     task: int
 
 
-class _Starts(NamedTuple):
+class _TaskStarts(NamedTuple):
     """The start of these ranks' tasks at one place."""
 
     channel: Channel | None
@@ -33,14 +33,14 @@ class _Starts(NamedTuple):
     ranks: Ranks
 
 
-_Node = _End | _Starts | Ranks
+_Node = _TaskEnd | _TaskStarts | Ranks
 """A set of ranks stands for their next calls."""
 
 
 def proven(snapshot: Snapshot) -> dict[int, Wait]:
     """Tasks that can never end: each needs one that another keeps waiting, on its stream or on its host."""
     tasks = {
-        _End(rank, task.index): task
+        _TaskEnd(rank, task.index): task
         for rank, state in snapshot.ranks.items()
         for task in (streams.recorded(state).front if not state.ending else ())
         if task.state is State.STARTED and not task.queued
@@ -49,28 +49,28 @@ def proven(snapshot: Snapshot) -> dict[int, Wait]:
     if not tasks:
         return {}
     blocked = {rank: _blocks_the_host(state) for rank, state in snapshot.ranks.items()}
-    tasks |= {_End(rank, task.index): task for rank, own in blocked.items() for task in own}
+    tasks |= {_TaskEnd(rank, task.index): task for rank, own in blocked.items() for task in own}
 
-    def needs(task: CommTask) -> tuple[_Starts, Ranks]:
-        present, missing, _ = wait_graph.roll(snapshot, task)
+    def needs(task: CommTask) -> tuple[_TaskStarts, Ranks]:
+        present, missing, _ = wait_graph.arrivals(snapshot, task)
         must_start = wait_graph.needed(task, present) if task.stream and not streams.is_connecting(task) else NOBODY
-        return _Starts(task.channel, task.seq, must_start), wait_graph.needed(task, missing)
+        return _TaskStarts(task.channel, task.seq, must_start), wait_graph.needed(task, missing)
 
-    def ahead(rank: int, task: CommTask | None) -> Iterator[_End]:
+    def ahead(rank: int, task: CommTask | None) -> Iterator[_TaskEnd]:
         first = streams.recorded(snapshot.ranks[rank]).ahead.get(task.index, ()) if task else ()
-        return filter(tasks.__contains__, (_End(rank, one.index) for one in first))
+        return filter(tasks.__contains__, (_TaskEnd(rank, one.index) for one in first))
 
-    def ahead_of_place(rank: int, place: _Starts) -> Iterator[_End]:
+    def ahead_of_place(rank: int, place: _TaskStarts) -> Iterator[_TaskEnd]:
         return ahead(rank, snapshot.ranks[rank].task_at(place.channel, place.seq))
 
-    def in_the_way(rank: int) -> Iterator[_End]:
-        return (_End(rank, task.index) for task in blocked[rank])
+    def in_the_way(rank: int) -> Iterator[_TaskEnd]:
+        return (_TaskEnd(rank, task.index) for task in blocked[rank])
 
     def awaited(node: _Node) -> Iterator[_Node]:
-        if isinstance(node, _End):
+        if isinstance(node, _TaskEnd):
             yield from needs(tasks[node])
             yield from () if streams.is_connecting(tasks[node]) else ahead(node.rank, tasks[node])
-        elif isinstance(node, _Starts):
+        elif isinstance(node, _TaskStarts):
             yield from (end for rank in node.ranks for end in ahead_of_place(rank, node))
         else:
             yield from (end for rank in node for end in in_the_way(rank))
@@ -78,8 +78,8 @@ def proven(snapshot: Snapshot) -> dict[int, Wait]:
     never_comes = graphs.leads_to_a_cycle(awaited)
 
     @cache
-    def holders(node: _Starts | Ranks) -> Ranks:
-        if isinstance(node, _Starts):
+    def holders(node: _TaskStarts | Ranks) -> Ranks:
+        if isinstance(node, _TaskStarts):
             return frozenset(rank for rank in node.ranks if any(map(never_comes, ahead_of_place(rank, node))))
         return frozenset(rank for rank in node if any(map(never_comes, in_the_way(rank))))
 
@@ -108,7 +108,9 @@ def out_of_order(snapshot: Snapshot) -> dict[int, Wait]:
     for rank in {task.rank for task in wait_graph.overdue(snapshot) if task.stream}:
         state = snapshot.ranks[rank]
         running = [task for task in streams.observed(snapshot, state).front if not task.queued and task.channel]
-        if streams.is_polled(snapshot, state) and not any(wait_graph.roll(snapshot, task).missing for task in running):
+        if streams.is_polled(snapshot, state) and not any(
+            wait_graph.arrivals(snapshot, task).missing for task in running
+        ):
             queues[rank] = running
     before: dict[_Place, set[_Place]] = defaultdict(set)
     for earlier, later in (pair for queue in queues.values() for pair in pairwise(queue)):
@@ -126,5 +128,5 @@ def out_of_order(snapshot: Snapshot) -> dict[int, Wait]:
 
     found: dict[int, Wait] = {}
     for task in first.values():
-        cycles.add(found, task, [elsewhere(task.channel, task.seq, wait_graph.roll(snapshot, task).present)])
+        cycles.add(found, task, [elsewhere(task.channel, task.seq, wait_graph.arrivals(snapshot, task).present)])
     return found

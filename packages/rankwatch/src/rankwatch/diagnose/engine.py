@@ -6,28 +6,28 @@ import math
 from dataclasses import replace
 
 from rankwatch.diagnose.gc_pause import gc_paused
+from rankwatch.diagnose.messages import no_fault
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Snapshot
-from rankwatch.text import ranks
 from rankwatch.verdict import CAUSES, Coverage, Explanation, Process, Verdict
-
-_BROKEN_RULE = "The other rules have found none. Report this error to the rule's authors."
 
 
 @gc_paused()
 def judge(snapshot: Snapshot, plugins: Plugins, stored: tuple[Explanation, ...] = ()) -> Verdict:
-    """The `stored` explanations stand in for those of plugins that are not installed."""
+    """Ask every rule, and return the verdict that takes precedence, with the plugins' explanations.
+
+    The `stored` explanations stand in for those of plugins that are not installed.
+    """
     found: list[Verdict] = plugins.call("rankwatch_diagnose", expect=Verdict, snapshot=snapshot)
-    seen = len(snapshot.ranks)
-    among = ranks(snapshot.ranks) if seen == snapshot.size else f"the {seen} of {snapshot.size} ranks that were seen"
-    healthy = Verdict("none", f"no fault in {among}", notes=tuple(note for one in found for note in one.notes))
     if failures := plugins.failures("rankwatch_diagnose"):
-        healthy = Verdict("unknown", f"a fault cannot be ruled out, as {failures[0]}", advice=_BROKEN_RULE)
-    verdict = min(filter(lambda v: v.is_fault, found), key=precedence, default=healthy)
+        otherwise = no_fault.rule_failed(failures[0])
+    else:
+        otherwise = no_fault.healthy(snapshot, (note for one in found for note in one.notes))
+    verdict = min(filter(lambda v: v.is_fault, found), key=precedence, default=otherwise)
     culprits = [snapshot.ranks[rank] for rank in verdict.culprits if rank in snapshot.ranks]
     verdict = replace(
         verdict,
-        coverage=Coverage(snapshot.size, seen),
+        coverage=Coverage(snapshot.size, len(snapshot.ranks)),
         processes=tuple(Process(state.rank, state.host, state.pid) for state in culprits),
     )
     return _explained(verdict, snapshot, plugins, stored) if verdict.is_fault else verdict
@@ -41,6 +41,6 @@ def _explained(verdict: Verdict, snapshot: Snapshot, plugins: Plugins, stored: t
 
 
 def precedence(verdict: Verdict) -> tuple[bool, bool, float, int]:
-    """Proof beats a clock and a name beats none; then the earliest fault wins."""
+    """A sort key for verdicts: proven ones first, then those with a known cause, then the earliest."""
     order = CAUSES.index(verdict.cause) if verdict.cause in CAUSES else len(CAUSES)
     return not verdict.proven, verdict.cause == "unknown", math.inf if verdict.since is None else verdict.since, order

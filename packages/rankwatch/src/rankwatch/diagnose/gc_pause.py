@@ -9,7 +9,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Each full collection walks all tasks of all ranks, which doubles the time that a large job takes to judge."""
+    """Switch the cycle collector off for a block or a function.
+
+    Each full collection walks all tasks of all ranks, which doubles the time that a large job takes to judge.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 def per_snapshot(function: Callable[[Snapshot], _Result]) -> Callable[[Snapshot], _Result]:
-    """The result lasts as long as the snapshot does. It is shared, so no caller may change it."""
+    """Cache a function's result for as long as its snapshot lasts. It is shared, so no caller may change it."""
 
     @functools.wraps(function)
     def remembered(snapshot: Snapshot) -> _Result:
@@ -26,7 +26,7 @@ def per_snapshot(function: Callable[[Snapshot], _Result]) -> Callable[[Snapshot]
 
 
 def per_object(function: Callable[[_Argument], _Result]) -> Callable[[_Argument], _Result]:
-    """A cache by identity, for values that many tasks share and that are dear to hash, such as stacks.
+    """A cache by identity, for values that many tasks share and that are costly to hash, such as stacks.
 
     line = per_object(innermost)  # inside a function: it keeps its arguments alive, so that their ids stay theirs
     """

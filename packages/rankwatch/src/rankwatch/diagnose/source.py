@@ -16,7 +16,7 @@ from rankwatch.diagnose import conditions
 from rankwatch.stack import Frame
 from rankwatch.verdict import Detail
 
-Kind = Literal["condition", "loop", "handler"]
+GuardKind = Literal["condition", "loop", "handler"]
 
 AROUND = 3
 """The lines that a report may show on each side of one that it points to."""
@@ -30,7 +30,7 @@ _MOST_LINES = 5
 class Guard:
     """A statement that decides whether, or how often, a line runs."""
 
-    kind: Kind
+    kind: GuardKind
     frame: Frame
     branch: int = 0
     test: ast.expr | None = field(default=None, compare=False)
@@ -53,6 +53,7 @@ def _lines(text: str) -> tuple[str, ...]:
 
 
 def parses(text: str) -> bool:
+    """Whether this Python can parse a file's text."""
     return _parse(text) is not None
 
 
@@ -73,9 +74,9 @@ def _ancestors(sources: Mapping[str, str], frame: Frame) -> list[ast.AST]:
 
 
 def guards(sources: Mapping[str, str], frame: Frame) -> list[Guard]:
-    """Outermost first."""
+    """The conditions, loops and handlers around a line within its function, outermost first."""
 
-    def guard(kind: Kind, line: int, branch: int = 0, test: ast.expr | None = None) -> Guard:
+    def guard(kind: GuardKind, line: int, branch: int = 0, test: ast.expr | None = None) -> Guard:
         return Guard(kind, Frame(frame.file, line, frame.function), branch, test)
 
     found = []
@@ -138,6 +139,7 @@ def _jumps(node: ast.AST, decider: _Decider, loop: ast.AST | None) -> Iterator[t
 
 
 def line_at(sources: Mapping[str, str], frame: Frame) -> str:
+    """The text of a frame's line, or nothing."""
     return "".join(_lines(sources.get(frame.file, ""))[frame.line - 1 : frame.line])
 
 

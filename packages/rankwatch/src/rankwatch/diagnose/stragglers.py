@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from rankwatch.diagnose import wording
 from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.snapshot import Messaging, RankState, Snapshot, Timings
 from rankwatch.stack import Stack, innermost
 from rankwatch.task import Channel, CommTask, State, is_sampled
-from rankwatch.verdict import Straggler
+from rankwatch.verdict import Site, Straggler
 
 _FEWEST_CALLS = 10
 _USUALLY = 0.75
@@ -39,7 +38,7 @@ class Load(NamedTuple):
 
 
 @dataclass
-class _Line:
+class _SiteDelays:
     """One rank's calls from one place."""
 
     stack: Stack
@@ -52,37 +51,41 @@ class _Line:
 
 
 @dataclass
-class _Tally:
+class _Shares:
+    """One rank's shares of waiting and of being waited for, over all channels."""
+
     waits: float = 0.0
     causes: float = 0.0
     excused: float = 0.0
     """The part of `causes` that its own waits for messages account for."""
-    lines: list[_Line] = field(default_factory=list)
+    lines: list[_SiteDelays] = field(default_factory=list)
 
 
 @gc_paused()
 def find(snapshot: Snapshot) -> tuple[Straggler, ...]:
-    """The dearest first. A rank that is late because it waited elsewhere is none."""
+    """The ranks that the others keep waiting for, the costliest first. One that is late because it waited is none."""
     found = []
-    for rank, tally in _tallies(snapshot).items():
-        if tally.causes - tally.waits >= _LEAST_SHARE:
-            lines = [line for line in tally.lines if _is_habit(line.delays)]
+    for rank, total in _shares(snapshot).items():
+        if total.causes - total.waits >= _LEAST_SHARE:
+            lines = [line for line in total.lines if _is_usually_late(line.delays)]
             if line := max(lines, key=lambda line: line.share, default=None):
                 late = [delay for delay in line.delays if delay >= _LEAST_DELAY]
                 share = sum(other.share for other in lines)
-                if share - tally.waits - tally.excused >= _LEAST_SHARE:
-                    (site,) = wording.sites([(rank, innermost(line.stack))]) or (None,)
+                if share - total.waits - total.excused >= _LEAST_SHARE:
+                    frame = innermost(line.stack)
+                    site = Site(rank, frame.file, frame.line, frame.function) if frame else None
                     figures = (len(late), len(line.delays), round(statistics.median(late), 4), round(min(share, 1), 4))
                     found.append(Straggler(rank, snapshot.ranks[rank].host, *figures, site))
     return tuple(sorted(found, key=lambda one: (-one.share, one.rank))[:_MOST_NAMED])
 
 
 def loads(snapshot: Snapshot) -> dict[int, Load]:
-    """For each rank that has made enough calls."""
-    return {rank: Load(min(one.waits, 1.0), min(one.causes, 1.0)) for rank, one in _tallies(snapshot).items()}
+    """The load of each rank that has made enough calls."""
+    return {rank: Load(min(one.waits, 1.0), min(one.causes, 1.0)) for rank, one in _shares(snapshot).items()}
 
 
 def timings(state: RankState, most: int = 4096) -> Mapping[Channel, Timings]:
+    """How long a rank spent in each of its last `most` calls, by channel."""
     if state.timings is not None:
         return state.timings
     found = {}
@@ -110,6 +113,7 @@ def _span(numbered: Mapping[int, CommTask], timed: list[CommTask]) -> float:
 
 
 def messaging(state: RankState) -> Messaging:
+    """How much of its time a rank has waited for messages."""
     if state.messaging is not None:
         return state.messaging
     done = [task for task in state.tasks if task.is_message and task.state is State.FINISHED]
@@ -134,17 +138,17 @@ def _steady_sum(seconds: Sequence[float]) -> float:
     return sum(ordered[:-_OUTLIERS]) + _OUTLIERS * ordered[-_OUTLIERS - 1] if len(ordered) > _OUTLIERS else 0.0
 
 
-def _is_habit(delays: Sequence[float]) -> bool:
+def _is_usually_late(delays: Sequence[float]) -> bool:
     return len(delays) >= _FEWEST_CALLS and sum(delay >= _LEAST_DELAY for delay in delays) >= _USUALLY * len(delays)
 
 
-def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
+def _shares(snapshot: Snapshot) -> dict[int, _Shares]:
     channels: dict[Channel, dict[int, Timings]] = defaultdict(dict)
     for rank, state in snapshot.ranks.items():
         for channel, own in timings(state).items():
             if channel.group not in snapshot.uncounted and own.span > 0:
                 channels[channel][rank] = own
-    tallies: dict[int, _Tally] = defaultdict(_Tally)
+    shares: dict[int, _Shares] = defaultdict(_Shares)
     messages = {rank: messaging(state) for rank, state in snapshot.ranks.items()}
     for members in channels.values():
         calls = list(_calls(members)) if len(members) > 1 else []
@@ -152,24 +156,24 @@ def _tallies(snapshot: Snapshot) -> dict[int, _Tally]:
             continue
         usual_share = statistics.median_low(messages[rank].share for rank in members)
         for rank, own in members.items():
-            tally, lines, waits = tallies[rank], dict[int, _Line](), []
+            total, lines, waits = shares[rank], dict[int, _SiteDelays](), []
             # Members' windows differ, and only the calls that they share are counted.
             first, seconds, places, stacks, span = own
             span *= min(1.0, len(calls) / len([took for took in seconds if took >= 0]))
             for seq, least, usual in calls:
                 if (took := seconds[seq - first]) >= 0:
                     if (place := places[seq - first]) not in lines:
-                        lines[place] = _Line(stacks[place], span)
+                        lines[place] = _SiteDelays(stacks[place], span)
                     lines[place].delays.append(usual - took if usual > took else 0.0)
                     waits.append(took - least)
-            tally.lines += lines.values()
-            tally.waits += _steady_sum(waits) / span
-            tally.causes += (caused := sum(line.share for line in lines.values()))
+            total.lines += lines.values()
+            total.waits += _steady_sum(waits) / span
+            total.causes += (caused := sum(line.share for line in lines.values()))
             # Stages of one pipeline end in turn by design. Those of its replicas wait alike, unless one is held up.
             share, peers = messages[rank]
             excuse = share if any(peer in members for peer in peers) else share - usual_share
-            tally.excused += min(caused, max(excuse, 0.0))
-    return tallies
+            total.excused += min(caused, max(excuse, 0.0))
+    return shares
 
 
 def _calls(members: Mapping[int, Timings]) -> Iterator[tuple[int, float, float]]:

@@ -13,7 +13,7 @@ _FRESH = 5.0
 Tasks = tuple[CommTask, ...]
 
 
-class Queue(NamedTuple):
+class DeviceQueue(NamedTuple):
     """A rank's open tasks on its device."""
 
     front: Tasks
@@ -28,12 +28,12 @@ def is_polled(snapshot: Snapshot, state: RankState) -> bool:
     return snapshot.now - state.polled_at < max(_FRESH, snapshot.stall_after / 4)
 
 
-def recorded(state: RankState) -> Queue:
+def recorded(state: RankState) -> DeviceQueue:
     """The queue by the waits that were recorded. Only this can prove anything."""
     return _queue(state, assume=False)
 
 
-def observed(snapshot: Snapshot, state: RankState) -> Queue:
+def observed(snapshot: Snapshot, state: RankState) -> DeviceQueue:
     """The same, but a task that its stream has not reached is taken to be behind the earlier ones that run.
 
     A wait that native code makes between two streams is not recorded, and shows in no other way.
@@ -64,19 +64,19 @@ def not_reached(snapshot: Snapshot, state: RankState) -> CommTask | None:
 
 
 def is_connecting(task: CommTask) -> bool:
-    """NCCL blocks the host in the first call of a channel, until the peers have made theirs."""
+    """Whether a task blocks the host until its peers arrive, as the first call of a channel does on NCCL."""
     return task.blocked and task.seq == 1 and task.op != "barrier" and (task.state is State.ISSUED or task.batched)
 
 
-def _queue(state: RankState, *, assume: bool) -> Queue:
+def _queue(state: RankState, *, assume: bool) -> DeviceQueue:
     history = state.history
     if (found := history.derived.get((_queue, assume))) is None:
         found = history.derived[_queue, assume] = _order(history.unfinished, assume)
-    queue: Queue = found
+    queue: DeviceQueue = found
     return queue
 
 
-def _order(unfinished: Tasks, assume: bool) -> Queue:
+def _order(unfinished: Tasks, assume: bool) -> DeviceQueue:
     launches: dict[int, list[CommTask]] = {}
     for task in unfinished:
         if task.stream and task.is_open:
@@ -94,4 +94,4 @@ def _order(unfinished: Tasks, assume: bool) -> Queue:
             ahead.update((task.index, first) for task in tasks)
         else:
             front += tasks
-    return Queue(tuple(front), ahead, launches)
+    return DeviceQueue(tuple(front), ahead, launches)

@@ -1,7 +1,7 @@
 """Who waits for whom, as far as the journals tell.
 
-All members of a group wait at one place, a call of a channel. `roll` and `members` answer once for all of them, with
-shared sets. A rule that asks `task.peers`, `missing` or `doubtful` of every task takes time in the square of the ranks.
+All members of a group wait at one place, a call of a channel. `arrivals` and `members` answer once for all of them,
+with shared sets. A rule that asks `task.peers`, `missing` or `doubtful` of every task takes quadratic time.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ Ranks = frozenset[int]
 NOBODY: Ranks = frozenset()
 
 
-class Roll(NamedTuple):
+class Arrivals(NamedTuple):
     """A task's `members`, by whether they have made the call that pairs with it."""
 
     present: Ranks = NOBODY
@@ -34,7 +34,8 @@ class Roll(NamedTuple):
     doubtful: Ranks = NOBODY
 
 
-def settled(state: RankState, task: CommTask) -> bool:
+def is_settled(state: RankState, task: CommTask) -> bool:
+    """Whether a task is sure to keep its sequence number, as its backend can no longer refuse it."""
     lasted = max(state.steady_for, state.polled_at - task.issued_at)
     return task.state is not State.ISSUED or state.ending is not None or lasted >= SETTLING
 
@@ -46,7 +47,7 @@ def takes_any_source(snapshot: Snapshot, channel: Channel) -> bool:
     return receiver is not None and receiver.count(Channel(group, backend, ANY, destination, tag)) > 0
 
 
-def issued(snapshot: Snapshot, task: CommTask, peer: int) -> bool | None:
+def has_issued(snapshot: Snapshot, task: CommTask, peer: int) -> bool | None:
     """Whether a peer has made the call that pairs with this task. None where the journals cannot say."""
     state, channel = snapshot.ranks.get(peer), task.channel
     if state is None or channel is None or not task.seq or channel.group in snapshot.uncounted:
@@ -67,12 +68,12 @@ def _groups(snapshot: Snapshot) -> dict[str, Ranks]:
 
 
 @per_snapshot
-def _rolls(snapshot: Snapshot) -> dict[tuple[Channel, int], Roll]:
+def _arrivals_by_call(snapshot: Snapshot) -> dict[tuple[Channel, int], Arrivals]:
     return {}
 
 
 def members(snapshot: Snapshot, task: CommTask) -> Ranks:
-    """Its one peer, or else its whole group, with its own rank."""
+    """The ranks of a task's call: its one peer, or else its whole group, with its own rank."""
     if task.channel is None or task.group is None:
         return NOBODY
     if task.peer != ANY:
@@ -84,7 +85,7 @@ def members(snapshot: Snapshot, task: CommTask) -> Ranks:
 
 
 def is_peer(snapshot: Snapshot, task: CommTask, rank: int) -> bool:
-    """`rank in task.peers`"""
+    """Whether `rank in task.peers`, without building that tuple."""
     return (rank != task.rank or rank == task.peer) and rank in members(snapshot, task)
 
 
@@ -93,31 +94,36 @@ def count_peers(task: CommTask, among: Ranks) -> int:
     return len(among) - (task.peer == ANY and task.rank in among)
 
 
-def roll(snapshot: Snapshot, task: CommTask) -> Roll:
+def arrivals(snapshot: Snapshot, task: CommTask) -> Arrivals:
+    """Which of a task's members have made its call, which have not, and for which that is not known."""
     channel = task.channel
     if channel is None:
-        return Roll()
+        return Arrivals()
     if task.peer != ANY:
-        answer, peer = issued(snapshot, task, task.peer), frozenset((task.peer,))
-        return Roll(peer) if answer else Roll(NOBODY, NOBODY, peer) if answer is None else Roll(NOBODY, peer)
-    rolls = _rolls(snapshot)
-    if known := rolls.get((channel, task.seq)):
+        answer, peer = has_issued(snapshot, task, task.peer), frozenset((task.peer,))
+        if answer is None:
+            return Arrivals(doubtful=peer)
+        return Arrivals(present=peer) if answer else Arrivals(missing=peer)
+    by_call = _arrivals_by_call(snapshot)
+    if known := by_call.get((channel, task.seq)):
         return known
     if task.op == "recv":
-        return Roll(doubtful=members(snapshot, task))
+        return Arrivals(doubtful=members(snapshot, task))
     answers: dict[bool | None, list[int]] = {True: [], False: [], None: []}
     for rank in members(snapshot, task):
-        answers[issued(snapshot, task, rank)].append(rank)
-    found = rolls[channel, task.seq] = Roll(*(frozenset(ranks) or NOBODY for ranks in answers.values()))
+        answers[has_issued(snapshot, task, rank)].append(rank)
+    found = by_call[channel, task.seq] = Arrivals(*(frozenset(ranks) or NOBODY for ranks in answers.values()))
     return found
 
 
 def missing(snapshot: Snapshot, task: CommTask) -> list[int]:
-    return _peers_among(task, roll(snapshot, task).missing)
+    """The peers that have certainly not made a task's call."""
+    return _peers_among(task, arrivals(snapshot, task).missing)
 
 
 def doubtful(snapshot: Snapshot, task: CommTask) -> list[int]:
-    return _peers_among(task, roll(snapshot, task).doubtful)
+    """The peers for which the journals cannot say whether they have made a task's call."""
+    return _peers_among(task, arrivals(snapshot, task).doubtful)
 
 
 def _peers_among(task: CommTask, ranks: Ranks) -> list[int]:
@@ -142,7 +148,7 @@ def needed(task: CommTask, among: Ranks) -> Ranks:
 
 
 def is_listener(task: CommTask) -> bool:
-    """A receive that a side thread keeps open may rightly wait for ever."""
+    """Whether it is a receive that a side thread keeps open. That may rightly wait for ever."""
     return task.op == "recv" and not task.main_thread and not task.stream
 
 
@@ -152,6 +158,7 @@ def holds_up(task: CommTask) -> bool:
 
 
 def waited_for(snapshot: Snapshot, task: CommTask) -> float:
+    """The seconds for which its rank has waited for a task."""
     if task.awaited_at is None:
         return 0.0
     return snapshot.now - max(task.awaited_at, task.started_at or 0.0, snapshot.awake_since)
@@ -175,7 +182,7 @@ def _device_has_waited(snapshot: Snapshot, state: RankState, task: CommTask, at_
     if streams.is_connecting(task):
         return not streams.not_reached(snapshot, state)
     if not streams.is_polled(snapshot, state):
-        _, missing, doubtful = roll(snapshot, task)
+        _, missing, doubtful = arrivals(snapshot, task)
         return bool(task.blocked or missing or doubtful) or not task.channel  # or else it may have finished since
     if not task.queued and task.started_at is None:
         return True
@@ -190,8 +197,8 @@ def idle_for(snapshot: Snapshot, state: RankState, ignoring: Iterable[str] = ())
     return snapshot.now - max([snapshot.awake_since, state.bookmark.moved_at if state.bookmark else 0.0, *times])
 
 
-def background(snapshot: Snapshot, task: CommTask) -> list[str]:
-    """Groups that a held-up rank keeps using, as for a heartbeat. Their traffic is no sign of progress."""
+def background_groups(snapshot: Snapshot, task: CommTask) -> list[str]:
+    """The groups that a held-up rank keeps using, as for a heartbeat. Their traffic is no sign of progress."""
     recently = snapshot.now - snapshot.stall_after / 2
     active = snapshot.ranks[task.rank].history.active
     return [group for group, at in active.items() if at > recently] if holds_up(task) else []
@@ -224,7 +231,7 @@ def _overdue(snapshot: Snapshot) -> list[CommTask]:
 def _ends_later(snapshot: Snapshot, task: CommTask, earlier: CommTask) -> bool:
     """Of one launch's tasks on a channel, the first that lacks a member is the one that it waits in."""
     is_together = task.launch == (earlier.launch or earlier.index)
-    return is_together and not roll(snapshot, earlier).missing and bool(roll(snapshot, task).missing)
+    return is_together and not arrivals(snapshot, earlier).missing and bool(arrivals(snapshot, task).missing)
 
 
 @per_snapshot
@@ -234,7 +241,7 @@ def _late_starters(snapshot: Snapshot) -> dict[tuple[Channel | None, int, Ranks]
 
 def not_started(snapshot: Snapshot, task: CommTask) -> Ranks:
     """The members that have made the call that pairs with this task, and whose devices have not got to it."""
-    key, known = (task.channel, task.seq, roll(snapshot, task).present), _late_starters(snapshot)
+    key, known = (task.channel, task.seq, arrivals(snapshot, task).present), _late_starters(snapshot)
     if key not in known:
         calls = (
             (state, state.task_at(*key[:2])) for state in map(snapshot.ranks.__getitem__, key[2] if task.stream else ())
@@ -248,7 +255,7 @@ def _is_held_back(snapshot: Snapshot, state: RankState, task: CommTask) -> bool:
     if streams.ahead(snapshot, state, task) or streams.is_behind_a_kernel(snapshot, state, task):
         return True
     batch = streams.launch_of(state, task) if task.batched and task.blocked else ()
-    return any(streams.is_connecting(other) and roll(snapshot, other).missing for other in batch)
+    return any(streams.is_connecting(other) and arrivals(snapshot, other).missing for other in batch)
 
 
 def unresolved(state: RankState) -> list[CommTask]:
@@ -262,11 +269,11 @@ def left_waiting(snapshot: Snapshot, rank: int) -> list[CommTask]:
     found = []
     for state in snapshot.ranks.values():
         if shared := [task for task in unresolved(state) if is_peer(snapshot, task, rank)]:
-            found.append(next((task for task in shared if issued(snapshot, task, rank) is False), shared[0]))
+            found.append(next((task for task in shared if has_issued(snapshot, task, rank) is False), shared[0]))
     return found
 
 
-def behind(snapshot: Snapshot, culprits: Iterable[int]) -> tuple[int, ...]:
+def waiting_for(snapshot: Snapshot, culprits: Iterable[int]) -> tuple[int, ...]:
     """Every rank that waits for the culprits, directly or through others."""
     at_place: dict[tuple[Channel, int], tuple[CommTask, list[int]]] = {}
     held_up_by: dict[int, list[list[int]]] = defaultdict(list)
@@ -278,7 +285,7 @@ def behind(snapshot: Snapshot, culprits: Iterable[int]) -> tuple[int, ...]:
                 at_place.setdefault((task.channel, task.seq), (task, []))[1].append(rank)
     queues: dict[int, list[int]] = {}  # by the id of the set that they wait for
     for task, ranks in at_place.values():
-        awaited = roll(snapshot, task).missing or members(snapshot, task)
+        awaited = arrivals(snapshot, task).missing or members(snapshot, task)
         if id(awaited) not in queues:
             queue = queues[id(awaited)] = []
             for rank in awaited:

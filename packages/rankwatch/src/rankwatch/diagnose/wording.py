@@ -1,4 +1,4 @@
-"""Tasks and stacks, in the words of a verdict."""
+"""Phrases for tasks, groups and stacks, which the messages, the reports and `rankwatch top` share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from rankwatch.diagnose.memo import per_object
 from rankwatch.stack import Frame, Raised, Stack, innermost, readable
-from rankwatch.task import CommTask, GroupInfo, Label
+from rankwatch.task import ANY, CommTask, GroupInfo, Label
 from rankwatch.text import ranks
 from rankwatch.verdict import CallRow, Site
 
@@ -18,13 +18,14 @@ _SPELLED = attrgetter("op", "backend", "dtype", "count", "reduce_op", "root", "p
 
 
 def group_name(group: GroupInfo | None) -> str:
+    """A group's name for the user: `group default`."""
     if group is None:
         return "an unknown group"
     return f"group {group.description or group.name[:12]}"
 
 
 def heading(task: CommTask) -> str:
-    """`group default (8 ranks), call 1,204`"""
+    """A task's group and place: `group default (8 ranks), call 1,204`."""
     if task.group is None:
         return group_name(None)
     members = task.group.members
@@ -33,7 +34,15 @@ def heading(task: CommTask) -> str:
     return f"{group_name(task.group)} ({who}){place}"
 
 
+def call_kind(task: CommTask) -> str:
+    """A call without its group, root and peer, in which ranks that do the same differ: `send float32[8]`."""
+    if task.is_message:
+        return f"{task.op_name} {task.dtype}[{task.count}]" if task.dtype else task.op_name
+    return replace(task, root=ANY).spelled
+
+
 def where(stack: Stack) -> str:
+    """A stack's one line to show: `train.py:88 in step`."""
     return str(innermost(stack) or "")
 
 
@@ -58,7 +67,7 @@ def rows(tasks: Iterable[CommTask], *, with_group: bool = False, with_backend: b
 
 
 def sites(places: Iterable[tuple[int, Frame | None]]) -> tuple[Site, ...]:
-    """In the order given, each line once, and the user's own code first."""
+    """Ranks' frames as a verdict's sites: in the order given, each line once, and the user's own code first."""
     unique: dict[tuple[str, int], tuple[int, Frame]] = {}
     for rank, frame in places:
         if frame:
@@ -68,33 +77,38 @@ def sites(places: Iterable[tuple[int, Frame | None]]) -> tuple[Site, ...]:
 
 
 def lines_of(tasks: Iterable[CommTask]) -> list[tuple[int, Frame | None]]:
+    """Each task's rank and the line that made it."""
     frame_in = per_object(innermost)
     return [(task.rank, frame_in(task.stack)) for task in tasks]
 
 
 def inside_out(rank: int, stack: Stack) -> list[tuple[int, Frame | None]]:
+    """A rank's readable frames, innermost first."""
     return [(rank, frame) for frame in reversed(readable(stack))]
 
 
 def trace(stack: Stack) -> str:
-    """`popen.py:27 in poll < train.py:88 in step < train.py:102 in main`"""
+    """A stack on one line: `popen.py:27 in poll < train.py:88 in step < train.py:102 in main`."""
     shown = dict.fromkeys((*stack[-1:], *reversed(readable(stack))))
     return " < ".join(map(str, list(shown)[:_SHOWN_FRAMES]))
 
 
 def raised(error: Raised) -> str:
+    """An exception, and where it was raised."""
     return f"{error} at {where(error.stack)}" if error.stack else str(error)
 
 
 def and_waiting(waiting: Iterable[int], culprits: Iterable[int]) -> str:
-    """`; ranks 0, 2-7 wait for it`"""
+    """The end of a summary: `; ranks 0, 2-7 wait for it`."""
     waiting, culprits = set(waiting), set(culprits)
     return f"; {ranks(waiting, 'waits', 'wait')} for {'it' if len(culprits) == 1 else 'them'}" if waiting else ""
 
 
 def seconds(duration: float) -> str:
+    """A duration in whole seconds."""
     return f"{duration:,.0f} s"
 
 
 def frame_of(site: Site) -> Frame:
+    """A site's line as a frame."""
     return Frame(site.file, site.line, site.function)

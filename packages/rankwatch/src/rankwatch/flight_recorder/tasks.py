@@ -25,11 +25,11 @@ _LONG_AFTER = 3600.0
 
 @dataclass(frozen=True, eq=False)
 class DumpSnapshot(Snapshot):
-    """Its `stall_after` is infinite, as dumps have no clock. `foreign.rule` judges the waits."""
+    """A snapshot made of dumps. They have no clock, so its `stall_after` is infinite and `faults` judges the waits."""
 
     has_conflict: bool = False
     """Two ranks' calls differ, which is proof, and makes the waits of no interest."""
-    doubtful: frozenset[int] = frozenset()
+    retired: frozenset[int] = frozenset()
     """The ranks whose unfinished call is retired, and may have succeeded."""
     received: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """The size of each all_to_all's output, by rank and task index."""
@@ -64,7 +64,7 @@ def snapshot(
         stall_after=math.inf,
         sources=MatchingSources(frame for own in stacks.values() for frame in own),
         has_conflict=any(traffic.conflict is not None for traffic in channels),
-        doubtful=frozenset(wait.side.rank for wait in waits if wait.is_retired),
+        retired=frozenset(wait.side.rank for wait in waits if wait.is_retired),
         received=received,
     )
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rankwatch import ops
-from rankwatch.diagnose import align, wording
+from rankwatch.diagnose import alignment, wording
 from rankwatch.report.html.scene import Scene, Who, kind_of, parties
 from rankwatch.task import ANY, CommTask, State
 from rankwatch.text import ranks as spell_ranks
 from rankwatch.text import spell_labels
+from rankwatch.verdict import CallId
 
 _COLUMNS = 6
 _LAST_CALLS = 5
@@ -55,7 +56,7 @@ def focus(scene: Scene) -> list[CommTask]:
     """A call on each channel that is worth aligning. The first is the one that the verdict is about."""
     verdict, states = scene.verdict, scene.snapshot.ranks
     named = [rank for row in verdict.calls[:_MOST_ROWS] for rank in row.ranks[:1] if rank in states]
-    tasks = [task for rank in named for task in _under_heading(states[rank].tasks, verdict.heading)][:1]
+    tasks = [task for rank in named if (task := _task_of(states[rank].tasks, verdict.call_id))][:1]
     if verdict.is_fault and not tasks:
         involved = (*verdict.culprits[:_MOST_ROWS], *named, *verdict.waiting[:1])
         tasks = [task for rank in involved for task in scene.stuck(rank)]
@@ -68,12 +69,12 @@ def focus(scene: Scene) -> list[CommTask]:
     return list({task.channel: task for task in kinds.values()}.values())[:_MOST_CHANNELS]
 
 
-def _under_heading(tasks: Sequence[CommTask], heading: str) -> list[CommTask]:
-    """A verdict names its call only in words. The number in them rules out nearly all tasks at little cost."""
-    number = heading.rpartition(" ")[2].replace(",", "")
-    seq = int(number) if number.isdecimal() and len(number) < 20 else 0
-    likely = (task for task in reversed(tasks) if task.seq == seq or (not seq and task.flow == "create"))
-    return next(([task] for task in likely if wording.heading(task) == heading), []) if heading else []
+def _task_of(tasks: Sequence[CommTask], call: CallId | None) -> CommTask | None:
+    """A rank's latest task in a call. The number rules out nearly all tasks at little cost."""
+    if call is None:
+        return None
+    likely = (task for task in reversed(tasks) if task.seq == call.seq or (not call.seq and task.flow == "create"))
+    return next((task for task in likely if CallId.of(task) == call), None)
 
 
 def aligned(scene: Scene, task: CommTask) -> Grid:
@@ -127,7 +128,9 @@ def _parting(scene: Scene, task: CommTask, calls: Mapping[int, Mapping[int, Comm
     if scene.verdict.cause != "skipped" or task.is_message or mine is None or len(present) < 2 or not task.channel:
         return task.seq
     theirs = min((rank for rank in present if rank != mine), key=lambda rank: rank in scene.culprits)
-    parting = align.first_parting(scene.snapshot.ranks[mine], scene.snapshot.ranks[theirs], task.channel, task.seq)
+    parting = alignment.divergence_point(
+        scene.snapshot.ranks[mine], scene.snapshot.ranks[theirs], task.channel, task.seq
+    )
     return parting.mine.seq if parting else task.seq
 
 

@@ -1,4 +1,4 @@
-"""Finding where two ranks' calls first parted. A stray call pairs silently with a later one, and shows up late."""
+"""Finding where two ranks' calls first diverged. A stray call pairs silently with a later one, and shows up late."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _MOST_SHIFT = 8
 Path = tuple[tuple[str, int], ...]
 
 
-class Parting(NamedTuple):
+class DivergencePoint(NamedTuple):
+    """Two ranks' calls at the place where their sequences first diverge."""
+
     mine: CommTask
     theirs: CommTask
     shift: int
@@ -24,7 +26,7 @@ class Parting(NamedTuple):
 
 
 def path(stack: Stack) -> Path:
-    """What is equal on two ranks that reached a call in the same way, even from different folders."""
+    """A stack's file names and lines. They are equal on ranks that reached a call alike, even from other folders."""
     return tuple((frame.file.rpartition("/")[2], frame.line) for frame in stack if not frame.generated)
 
 
@@ -34,7 +36,7 @@ def path_numbers() -> Callable[[Stack], int]:
     return per_object(lambda stack: numbers.setdefault(path(stack), len(numbers)))
 
 
-def first_parting(mine: RankState, theirs: RankState, channel: Channel, seq: int) -> Parting | None:
+def divergence_point(mine: RankState, theirs: RankState, channel: Channel, seq: int) -> DivergencePoint | None:
     """The earliest place, up to `seq`, after which one rank's calls are the other's, shifted."""
     tasks = [state.history.numbered.get(channel, {}) for state in (mine, theirs)]
     first = seq
@@ -54,7 +56,7 @@ def first_parting(mine: RankState, theirs: RankState, channel: Channel, seq: int
         for size in range(1, _MOST_SHIFT + 1):
             for shift, starts in ((size, (at + size, at)), (-size, (at, at + size))):
                 if _same(ours, others, *starts, legal):
-                    return Parting(tasks[0][first + at], tasks[1][first + at], shift)
+                    return DivergencePoint(tasks[0][first + at], tasks[1][first + at], shift)
         legal.add((ours[at], others[at]))
     return None
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankwatch import ops
-from rankwatch.diagnose import wording
 from rankwatch.snapshot import Snapshot
 from rankwatch.task import CommTask
 
 
-def is_right(snapshot: Snapshot, tasks: Sequence[CommTask]) -> bool:
-    """`tasks` are the ranks' calls at one place of a channel."""
+def delivers_right_data(snapshot: Snapshot, tasks: Sequence[CommTask]) -> bool:
+    """Whether the ranks' differing calls at one place of a channel still move the data that each expects."""
     kinds = {(agreed["op"], agreed.get("root")) for agreed in map(ops.agreed, tasks)}
     sizes = ops.comparable_sizes([(task.dtype, task.count) for task in tasks])
     if len(kinds) > 1 or sizes is None or not ops.only_copies(tasks[0].op):
@@ -34,10 +33,3 @@ def _reuses_a_buffer(snapshot: Snapshot, task: CommTask) -> bool:
     earlier = snapshot.ranks[task.rank].history.numbered[task.channel]  # type: ignore[index]
     same = (one for seq, one in earlier.items() if seq < task.seq and (one.op, one.root) == (task.op, task.root))
     return any(one.count == task.count for one in same) or 1 not in earlier
-
-
-def note(tasks: Sequence[CommTask]) -> str:
-    first = tasks[0]
-    other = next(task for task in tasks if ops.signature(task) != ops.signature(first))
-    calls = (f"rank {task.rank}'s {task.spelled} at {wording.where(task.stack)}" for task in (first, other))
-    return f"{' pairs with '.join(calls)}; the data arrives whole"

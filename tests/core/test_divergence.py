@@ -5,7 +5,8 @@ import ast
 import pytest
 
 from rankwatch import Frame
-from rankwatch.diagnose import conditions, fork
+from rankwatch.diagnose import conditions, divergence
+from rankwatch.diagnose.messages.divergence import sites as sites_of
 
 CODE = """\
 def reduce(x):
@@ -61,8 +62,8 @@ def stack(names):
     ids=["past a helper's guards", "the test of the rank", "through a decorator", "a batch fewer", "a batch more"],
 )
 def test_deciding_line_is_among_the_first_three(mine, theirs, shift, kind, sites):
-    why = fork.explain({"/job/a.py": CODE}, 0, stack(mine), stack(theirs), shift)
-    assert (why.kind, " ".join(NAMES[site.line] for site in why.sites[:3])) == (kind, sites)
+    why = divergence.between({"/job/a.py": CODE}, 0, stack(mine), stack(theirs), shift)
+    assert (why.kind, " ".join(NAMES[site.line] for site in sites_of(why)[:3])) == (kind, sites)
 
 
 @pytest.mark.parametrize(
