@@ -22,7 +22,7 @@ __all__ = ["UnreadableError", "examine", "judge", "offer", "render", "render_jso
 
 
 def judge(snapshot: Snapshot) -> Verdict:
-    """Ask every installed rule.
+    """Ask every installed rule, and return the verdict that takes precedence.
 
     print(render(judge(Snapshot(size=2, ranks=states))))
     """

@@ -52,7 +52,7 @@ def decode(rows: Iterable[tuple[int, Sequence[str]]], name: str) -> tuple[int, A
     """The number of ranks, and their actions. Each row comes with its number in the file."""
     heads, tails = _Memo(_head), _Memo(_tail)
     parts: list[tuple[Numbers, ...]] = []
-    complaints: list[str] = []
+    bad_cells: list[str] = []
     total = 0
     for rank, (number, cells) in enumerate(rows):
         steps, words, overlapped = _words(cells)
@@ -66,13 +66,13 @@ def decode(rows: Iterable[tuple[int, Sequence[str]]], name: str) -> tuple[int, A
         bad[overlapped] |= kind[overlapped] >= kinds.COMPUTING
         for column in np.unique(steps[bad])[: _MOST_NAMED + 1].tolist():
             cell = cells[column].strip()
-            complaints.append(f"{name}, row {number}, column {column + 1}: {shorten(cell, 60)!r} {_why(cell)}")
-        if len(complaints) > _MOST_NAMED:
-            complaints[_MOST_NAMED:] = [f"{name} has more such cells"]
+            bad_cells.append(f"{name}, row {number}, column {column + 1}: {shorten(cell, 60)!r} {_why(cell)}")
+        if len(bad_cells) > _MOST_NAMED:
+            bad_cells[_MOST_NAMED:] = [f"{name} has more such cells"]
             break
         parts.append((np.full(len(words), rank), steps, stage, kind, microbatch))
-    if complaints or not total:
-        raise BadInput("\n".join(complaints) or f"{name} holds no action")
+    if bad_cells or not total:
+        raise BadInput("\n".join(bad_cells) or f"{name} holds no action")
     return len(parts), Actions(*map(np.concatenate, zip(*parts, strict=True)))
 
 

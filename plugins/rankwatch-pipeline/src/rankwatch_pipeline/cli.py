@@ -98,7 +98,7 @@ def show(result: Result, as_json: bool, output: str | None, cost: dict[str, floa
     """Print the steps by ranks, and a timeline with each rank's bubble fraction and peak of live microbatches."""
     from rankwatch_pipeline import summary, timing
 
-    plan, costs = result.schedule, timing.prices(cost)
+    plan, costs = result.schedule, timing.all_costs(cost)
     shown_ranks = range(plan.ranks)[ranks]
     shown_steps = range(max([plan.steps, *(step + 1 for _, step in result.places)]))[steps]
     if not shown_ranks or not shown_steps:
@@ -124,4 +124,5 @@ def show(result: Result, as_json: bool, output: str | None, cost: dict[str, floa
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Offer the command."""
     return schedule

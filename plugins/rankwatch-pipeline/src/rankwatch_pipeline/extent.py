@@ -9,10 +9,12 @@ from rankwatch_pipeline.schedule import Actions, Numbers
 
 
 def stages(actions: Actions, ranks: int) -> int:
+    """The likeliest number of stages, which is at least that of the ranks."""
     return _likeliest(actions.stage[actions.kind < kinds.WEIGHT], least=ranks)
 
 
 def microbatches(actions: Actions, stages: int) -> int:
+    """The likeliest number of microbatches."""
     return _likeliest(actions.microbatch[(actions.kind < kinds.WEIGHT) & (actions.stage < stages)], least=1)
 
 

@@ -20,6 +20,7 @@ _INNER = "\ue000"
 
 
 def read(path: str | os.PathLike[str]) -> str:
+    """A file's text. It raises BadInput."""
     try:
         with open(path, "rb") as file:
             return text_of(file, os.fspath(path))
@@ -28,6 +29,7 @@ def read(path: str | os.PathLike[str]) -> str:
 
 
 def text_of(file: BinaryIO, name: str) -> str:
+    """An open file's text. It raises BadInput for one that is too large, or not UTF-8."""
     data = file.read(LARGEST + 1)
     if len(data) > LARGEST:
         raise BadInput(f"{name} is larger than {LARGEST >> 20} MB")

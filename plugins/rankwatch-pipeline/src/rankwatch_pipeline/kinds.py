@@ -32,11 +32,11 @@ MEANINGS = (
 
 
 def spell(stage: int, kind: int, microbatch: int) -> str:
-    """`1F0`, `1UNSHARD`"""
+    """An action as torch writes it: `1F0`, `1UNSHARD`."""
     return f"{stage}{NAMES[kind]}{'' if microbatch == NONE else microbatch}"
 
 
 def parse(action: str) -> tuple[int, int, int] | None:
-    """The reverse of `spell`."""
+    """The stage, kind and microbatch of an action that `spell` wrote, or None."""
     match = re.fullmatch("([0-9]{1,9})([A-Z_]+)([0-9]{0,9})", action)
     return (int(match[1]), NUMBERS[match[2]], int(match[3] or NONE)) if match and match[2] in NUMBERS else None

@@ -30,7 +30,7 @@ _DIGIT = 0.075
 
 
 def draw(timeline: Timeline, path: str | os.PathLike[str]) -> None:
-    """The file's ending chooses its format.
+    """Draw a timeline into a file, whose ending chooses the format.
 
     draw(timeline("schedule.csv"), "schedule.svg")
     """
@@ -40,11 +40,11 @@ def draw(timeline: Timeline, path: str | os.PathLike[str]) -> None:
     actions = np.flatnonzero(schedule.actions.kind < kinds.COMPUTING)
     shortest = float((timeline.ends - timeline.starts)[actions].min())
     wanted = timeline.duration / shortest * _DIGIT * (len(str(schedule.microbatches - 1)) + 1)
-    is_roomy = wanted <= _WIDEST and len(actions) <= _MOST_LABELS and schedule.ranks <= _MOST_NAMED_RANKS
-    size = (max(wanted, 7) + 4 if is_roomy else 20, 1.7 + min(0.36 * schedule.ranks, 14))
+    has_room = wanted <= _WIDEST and len(actions) <= _MOST_LABELS and schedule.ranks <= _MOST_NAMED_RANKS
+    size = (max(wanted, 7) + 4 if has_room else 20, 1.7 + min(0.36 * schedule.ranks, 14))
     figure = Figure(figsize=size, dpi=130, layout="constrained")
     axes = figure.subplots()
-    _boxes(axes, timeline, actions, is_roomy)
+    _boxes(axes, timeline, actions, has_room)
     _frame(axes, timeline)
     axes.set_title(f"{schedule.headline}\n{summary.caption(timeline)}", fontsize=10, parse_math=False)
     used = np.unique(schedule.actions.kind[actions]).tolist()
@@ -56,7 +56,7 @@ def draw(timeline: Timeline, path: str | os.PathLike[str]) -> None:
         raise BadInput(f"cannot write {os.fspath(path)}: {error.strerror}") from error
 
 
-def _boxes(axes: Axes, timeline: Timeline, actions: Numbers, is_roomy: bool) -> None:
+def _boxes(axes: Axes, timeline: Timeline, actions: Numbers, has_room: bool) -> None:
     schedule = timeline.schedule
     rank, _, stage, kind, microbatch = (column[actions] for column in schedule.actions)
     left, right, top, bottom = timeline.starts[actions], timeline.ends[actions], rank - 0.42, rank + 0.42
@@ -66,11 +66,11 @@ def _boxes(axes: Axes, timeline: Timeline, actions: Numbers, is_roomy: bool) -> 
     colours = to_rgba_array(_COLOURS)[kind]
     colours += (1 - colours) * paleness[stage, None]
     corners = np.stack([left, top, right, top, right, bottom, left, bottom], axis=1).reshape(-1, 4, 2)
-    style = {"edgecolors": "white", "linewidths": 0.6 * is_roomy, "antialiaseds": is_roomy}
+    style = {"edgecolors": "white", "linewidths": 0.6 * has_room, "antialiaseds": has_room}
     boxes = PolyCollection(corners, facecolors=colours, **style)  # type: ignore[arg-type]
     boxes.set_rasterized(len(actions) > _MOST_SHAPES)
     axes.add_collection(boxes, autolim=False)
-    if is_roomy:
+    if has_room:
         for x, y, number, pale in zip((left + right) / 2, rank, microbatch, paleness[stage], strict=True):
             ink = "black" if pale > _PALEST / 3 else "white"
             axes.text(x, y, str(number), ha="center", va="center", fontsize=7, color=ink, in_layout=False)

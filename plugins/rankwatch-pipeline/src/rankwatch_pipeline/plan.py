@@ -16,6 +16,8 @@ PREPARING, WAITING, RUNNING, LOSS, AFTER, FINISHED = range(len(PHASES))
 
 @dataclass(frozen=True)
 class Plan:
+    """One rank's row of a schedule, with the schedule's sizes."""
+
     schedule: str
     stages: int
     microbatches: int
@@ -30,6 +32,7 @@ class Plan:
     format: int = FORMAT
 
     def text(self) -> str:
+        """The JSON that the journal holds."""
         return json.dumps(asdict(self), separators=(",", ":"))
 
 

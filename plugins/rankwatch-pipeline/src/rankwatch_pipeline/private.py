@@ -66,6 +66,7 @@ def _is_a(schedule: object, name: str) -> bool:
 
 
 def loop_of(schedule: object) -> Loop | None:
+    """How torch runs a schedule, or None for an object that is none of torch's."""
     return next((loop for loop in Loop if _is_a(schedule, loop.value)), None)
 
 
@@ -75,6 +76,7 @@ def _keeps(schedule: object, loop: Loop) -> bool:
 
 
 def is_lockstep(schedule: object) -> bool:
+    """Whether a schedule runs PipelineScheduleMulti's own loop."""
     return _keeps(schedule, Loop.LOCKSTEP)
 
 
@@ -92,7 +94,7 @@ def order(schedule: Any, *, comms: bool = True) -> Mapping[int, Sequence[object]
 
 
 def cells(schedule: Any, actions: Sequence[object]) -> list[str]:
-    """Schedule1F1B runs its last rank's forwards from 0, but lists them from 1."""
+    """A rank's actions as text. It corrects Schedule1F1B, which lists its last rank's forwards from 1."""
     words = ["" if action is None else str(action) for action in actions]
     if _is_a(schedule, "Schedule1F1B"):
         prefix = f"{schedule._num_stages - 1}F"
@@ -119,7 +121,7 @@ def seat(schedule: Any) -> tuple[int, Sequence[int]]:
 
 
 def held(schedule: Any) -> tuple[int, tuple[int, ...]] | None:
-    """None for stand-ins of stages, whose numbers mean nothing."""
+    """A schedule's rank and its stages. None for stand-ins of stages, whose numbers mean nothing."""
     stages = getattr(schedule, "_stages", ())
     real = tuple(getattr(sys.modules.get(TORCH_STAGES), name, ()) for name in ("PipelineStage", "_PipelineStage"))
     if stages and all(isinstance(stage, real) for stage in stages):
@@ -128,6 +130,7 @@ def held(schedule: Any) -> tuple[int, tuple[int, ...]] | None:
 
 
 def has_backward(schedule: Any) -> bool:
+    """Whether a schedule runs backwards, which takes a loss function."""
     return bool(schedule._has_backward)
 
 
@@ -151,6 +154,8 @@ def hide_from_compiler(function: Any, *, and_callees: bool) -> None:
 
 
 class PaddleSeat(NamedTuple):
+    """A rank's row in a Paddle pipeline, and that pipeline's sizes."""
+
     row: int
     ranks: tuple[int, ...]
     stages: int
@@ -160,7 +165,7 @@ class PaddleSeat(NamedTuple):
 
 
 def paddle_seat(model: Any) -> PaddleSeat | None:
-    """None where forwards and backwards are fused, and so pass none of the events."""
+    """A rank's row in a model's pipeline. None where forwards and backwards are fused, and so pass no event."""
     if getattr(model, "overlap_schedule_mode", False):
         return None
     plain = sys.modules[PADDLE_SCHEDULES].PipelineParallel.forward_backward_pipeline

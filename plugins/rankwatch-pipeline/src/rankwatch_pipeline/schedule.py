@@ -30,7 +30,7 @@ class Actions(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Schedule:
-    """Made by `load`. It may have errors: `check` finds them.
+    """Each rank's actions, step by step, as `load` makes them. It may have errors: `check` finds them.
 
     schedule = load([["0F0", "0B0"], ["1F0", "1B0"]])
     schedule.row(1)  # ("1F0", "1B0")
@@ -62,6 +62,7 @@ class Schedule:
 
     @cached_property
     def steps(self) -> int:
+        """The steps of its longest row."""
         return int(self.actions.step.max(initial=-1)) + 1
 
     def length(self, rank: int) -> int:
@@ -80,7 +81,7 @@ class Schedule:
         return self._rows[rank]
 
     def to_csv(self) -> str:
-        """As torch reads it."""
+        """The text of a CSV file that torch can read."""
         return "".join(",".join(self.row(rank)) + "\n" for rank in range(self.ranks))
 
     def __len__(self) -> int:
@@ -111,6 +112,7 @@ class Schedule:
 
     @property
     def headline(self) -> str:
+        """Its name and sizes, on one line."""
         sizes = ((self.ranks, "rank", "s"), (self.stages, "stage", "s"), (self.microbatches, "microbatch", "es"))
         counts = [f"{count:,} {noun}{ending * (count != 1)}" for count, noun, ending in sizes]
         comms = "with" if self.has_comms else "without"

@@ -48,10 +48,12 @@ def load(
 
 
 def parse(text: str, name: str) -> Schedule:
+    """The schedule in the text of a CSV file."""
     return _assemble(files.rows(text, name), name)
 
 
 def resized(schedule: Schedule, stages: int | None, microbatches: int | None, lockstep: bool | None) -> Schedule:
+    """The schedule with those of its settings replaced that are not None."""
     if stages is None and microbatches is None and lockstep is None:
         return schedule
     stages = schedule.stages if stages is None else stages

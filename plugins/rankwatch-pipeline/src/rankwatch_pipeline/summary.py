@@ -15,6 +15,7 @@ _IDLE = "."
 
 
 def lines(timeline: Timeline, ranks: Sequence[int]) -> list[str]:
+    """The table of these ranks, and the caption."""
     rows = [("rank", "stages", "bubble", "peak live", "timeline")]
     for rank in ranks:
         bubble, peak = f"{timeline.bubbles[rank]:.1%}", f"{timeline.peaks[rank]:,}"
@@ -23,6 +24,7 @@ def lines(timeline: Timeline, ranks: Sequence[int]) -> list[str]:
 
 
 def caption(timeline: Timeline) -> str:
+    """A timeline's figures in one sentence."""
     used = {kinds.NAMES[kind] for kind in np.unique(timeline.schedule.actions.kind).tolist()}
     costs = ", ".join(f"{name}={cost:g}" for name, cost in timeline.costs.items() if name in used)
     return (
@@ -32,6 +34,7 @@ def caption(timeline: Timeline) -> str:
 
 
 def stages_of(timeline: Timeline, rank: int) -> list[int]:
+    """The stages on a rank."""
     own = slice(*timeline.schedule.bounds[rank : rank + 2])
     return [int(stage) for stage in np.unique(timeline.schedule.actions.stage[own])]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rankwatch.text import grid
 
-Place = tuple[int, int]
+RankStep = tuple[int, int]
 """A rank and a step."""
 
 MOST_CELLS = 2_000_000
@@ -16,22 +16,29 @@ _GAP = "..."
 
 
 class Table(NamedTuple):
+    """Rows of text, and the cells to point at by row and column."""
+
     rows: tuple[tuple[str, ...], ...]
     marked: tuple[tuple[int, int], ...]
     blamed: tuple[tuple[int, int], ...]
 
     def lines(self) -> list[str]:
+        """The aligned lines."""
         return grid(*self)
 
 
 def around(steps: Iterable[int], reach: int, end: int) -> set[int]:
+    """The steps below `end` that are within `reach` of these."""
     return {near for step in steps for near in range(max(step - reach, 0), min(step + reach + 1, end))}
 
 
 def build(
-    cells: Mapping[int, Sequence[str]], steps: Iterable[int], marked: Iterable[Place] = (), blamed: Iterable[Place] = ()
+    cells: Mapping[int, Sequence[str]],
+    steps: Iterable[int],
+    marked: Iterable[RankStep] = (),
+    blamed: Iterable[RankStep] = (),
 ) -> Table:
-    """`cells` has a row for each rank to show. Steps that are left out between others become one line of dots."""
+    """The table of these steps, with a column for each rank of `cells`. A gap in them becomes a line of dots."""
     rows = [("step" if any(cells.values()) else "", *(f"rank {rank}" for rank in cells))]
     lines: dict[int, int] = {}
     for step in sorted(steps):
@@ -41,7 +48,7 @@ def build(
         rows.append((str(step), *(row[step] if step < len(row) else "" for row in cells.values())))
     columns = {rank: column for column, rank in enumerate(cells, 1)}
 
-    def locate(places: Iterable[Place]) -> tuple[tuple[int, int], ...]:
+    def locate(places: Iterable[RankStep]) -> tuple[tuple[int, int], ...]:
         return tuple((lines[step], columns[rank]) for rank, step in places if step in lines and rank in columns)
 
     return Table(tuple(rows), locate(marked), locate(blamed))

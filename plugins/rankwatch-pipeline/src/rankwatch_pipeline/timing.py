@@ -24,7 +24,7 @@ _MOST_COST = 1e12
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Timeline:
-    """Each rank runs an action as soon as it has its input. Messages take no time, and idle cells none."""
+    """When each action runs, if a rank runs it as soon as it has its input. Messages and idle cells take no time."""
 
     schedule: Schedule
     costs: Mapping[str, float]
@@ -39,6 +39,7 @@ class Timeline:
 
     @property
     def bubble(self) -> float:
+        """The ranks' mean share of idle time."""
         return sum(self.bubbles) / len(self.bubbles)
 
     def __repr__(self) -> str:
@@ -46,16 +47,19 @@ class Timeline:
 
 
 def timeline(source: Source, costs: Mapping[str, float] | None = None) -> Timeline:
-    """It raises InvalidSchedule. F, I and W cost 1 unless given, and B as much as I and W together.
+    """Simulate a schedule in time. It raises InvalidSchedule.
+
+    F, I and W cost 1 unless given, and B as much as I and W together.
 
     timeline("schedule.csv", {"F": 2, "B": 5}).bubble
     """
     result = check(source)
     result.raise_if_invalid()
-    return of_valid(result.schedule, prices(costs or {}))
+    return of_valid(result.schedule, all_costs(costs or {}))
 
 
-def prices(given: Mapping[str, float]) -> dict[str, float]:
+def all_costs(given: Mapping[str, float]) -> dict[str, float]:
+    """The costs of F, B, I and W, with defaults for those not given. It raises BadInput."""
     for name, cost in given.items():
         if name not in kinds.NAMES[: kinds.COMPUTING] or not (math.isfinite(cost) and 0 < cost <= _MOST_COST):
             raise BadInput(f"{name}={cost:g} is no cost. Give F, B, I or W a number above 0, up to {_MOST_COST:g}")
@@ -65,6 +69,7 @@ def prices(given: Mapping[str, float]) -> dict[str, float]:
 
 
 def of_valid(schedule: Schedule, costs: Mapping[str, float]) -> Timeline:
+    """The timeline of a schedule that has passed `check`."""
     layout, firsts = Layout(schedule), schedule.bounds[:-1]
     spans = np.array([costs.get(name, 0.0) for name in kinds.NAMES], float)[layout.kind]
     worked = np.concatenate([np.cumsum(own) for own in np.split(spans, firsts[1:])])

@@ -45,4 +45,5 @@ def analyze(plugins: Plugins, path: Path, as_json: bool, html: Path | None) -> i
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Offer the command."""
     return analyze

@@ -81,4 +81,5 @@ def _family(family: str, members: Sequence[str], dtypes: Collection[str]) -> lis
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Offer the command."""
     return backends

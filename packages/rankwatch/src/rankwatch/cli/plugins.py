@@ -58,4 +58,5 @@ def _recorders(plugins: Plugins) -> list[dict[str, str]]:
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Offer the command."""
     return list_plugins

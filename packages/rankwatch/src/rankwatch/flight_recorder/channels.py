@@ -1,4 +1,4 @@
-"""Laying the ranks' traces side by side: who is in each group, and how far each member got."""
+"""Comparing the ranks' traces: who is in each group, and how far each member got."""
 
 from __future__ import annotations
 
@@ -10,50 +10,53 @@ from functools import cached_property
 from itertools import pairwise
 
 from rankwatch import ops
-from rankwatch.flight_recorder.trace import Lane, Mark, Trace
+from rankwatch.flight_recorder.trace import EntryState, RouteCalls, Trace
 from rankwatch.task import ANY, Channel, GroupInfo, route
 
 _WORLD = "0"
 
 
 @dataclass
-class Side:
-    """One rank's calls on one channel. Calls are picked by their index in the lane."""
+class RankCalls:
+    """One rank's calls on one channel. Calls are picked by their index in `on_route`."""
 
     rank: int
     trace: Trace
-    lane: Lane
+    on_route: RouteCalls
     peer: int = ANY
     pending: int = 0
     """The first call that is not known to have finished."""
     offset: int = 0
 
     def __len__(self) -> int:
-        return len(self.lane.seqs)
+        return len(self.on_route.seqs)
 
     def seq(self, index: int) -> int:
-        return self.lane.seqs[index] + self.offset
+        """A call's sequence number."""
+        return self.on_route.seqs[index] + self.offset
 
     def after(self, seq: int) -> int:
         """The index of the first call with a higher number."""
-        return bisect_right(self.lane.seqs, seq - self.offset)
+        return bisect_right(self.on_route.seqs, seq - self.offset)
 
-    def mark(self, index: int) -> int:
-        return self.trace.marks[self.lane.positions[index]]
+    def state(self, index: int) -> int:
+        """A call's `EntryState`."""
+        return self.trace.states[self.on_route.positions[index]]
 
     def op(self, index: int) -> str:
-        return self.trace.kind(self.lane.positions[index]).op
+        """A call's op, or nothing for one that rankwatch does not know."""
+        return self.trace.kind(self.on_route.positions[index]).op
 
 
 @dataclass
-class Traffic:
+class ChannelCalls:
     """All that the dumps hold of one channel."""
 
     channel: Channel
     group: GroupInfo
     members: tuple[int, ...]
     """The group's, or the two ends of its messages."""
-    sides: list[Side] = field(default_factory=list)
+    sides: list[RankCalls] = field(default_factory=list)
     counts: dict[int, int] = field(default_factory=dict)
     """The calls so far of each member that has a dump."""
     exact: bool = True
@@ -86,40 +89,42 @@ class Traffic:
         seen: set[tuple[int, str]] = set()
         previous = None
         for side in self.sides if self.exact else ():
-            lane, calls, signatures = own = side.lane, side.trace.calls, side.trace.signatures
+            route, calls, signatures = own = side.on_route, side.trace.calls, side.trace.signatures
             if own != previous:  # most ranks did just what their neighbour did
-                seen.update(zip(lane.seqs, [signatures[calls[position]] for position in lane.positions], strict=True))
+                seen.update(zip(route.seqs, [signatures[calls[position]] for position in route.positions], strict=True))
             previous = own
         return min((seq for seq, n in Counter(seq for seq, name in seen if name).items() if n > 1), default=None)
 
 
 def world_size(traces: Mapping[int, Trace], unreadable: set[int]) -> int:
+    """The number of ranks that the dumps, and the names of unreadable ones, imply."""
     declared = [max(ranks) for trace in traces.values() for ranks in trace.members.values()]
     is_known = any(trace.members.keys() & {_WORLD, ""} for trace in traces.values())
     return 1 + max(*traces, *declared, *(() if is_known else unreadable), 0)
 
 
-def lay_out(traces: Mapping[int, Trace], size: int) -> list[Traffic]:
-    groups = _Groups(traces, size)
-    found: dict[Channel, Traffic] = {}
+def by_channel(traces: Mapping[int, Trace], size: int) -> list[ChannelCalls]:
+    """The ranks' calls, sorted by channel."""
+    groups = _GroupTable(traces, size)
+    found: dict[Channel, ChannelCalls] = {}
     for rank, trace in traces.items():
-        for way, lane in trace.lanes.items():
-            group = groups.of(rank, way.group)
-            if way.op and not (groups.is_declared(way.group) and 0 <= way.peer < len(group.members)):
+        for key, on_route in trace.routes.items():
+            group = groups.of(rank, key.group)
+            if key.op and not (groups.is_declared(key.group) and 0 <= key.peer < len(group.members)):
                 continue
-            peer = group.members[way.peer] if way.op else ANY
-            if peer == rank or rank not in group.members or (not way.op and way.group in groups.miscounted):
+            peer = group.members[key.peer] if key.op else ANY
+            if peer == rank or rank not in group.members or (not key.op and key.group in groups.miscounted):
                 continue
-            channel = Channel(group.key, way.backend, *route(rank, way.op, peer, 0))
+            channel = Channel(group.key, key.backend, *route(rank, key.op, peer, 0))
             if channel not in found:
-                found[channel] = Traffic(channel, group, (rank, peer) if way.op else group.members)
-            found[channel].sides.append(Side(rank, trace, lane, peer))
+                found[channel] = ChannelCalls(channel, group, (rank, peer) if key.op else group.members)
+            found[channel].sides.append(RankCalls(rank, trace, on_route, peer))
     for traffic in found.values():
         _measure(traffic, traces)
     return list(found.values())
 
 
-class _Groups:
+class _GroupTable:
     def __init__(self, traces: Mapping[int, Trace], size: int) -> None:
         self._traces = traces
         self._made: dict[tuple[str, tuple[int, ...]], GroupInfo] = {}
@@ -133,7 +138,7 @@ class _Groups:
         return name in self._declared
 
     def of(self, rank: int, name: str) -> GroupInfo:
-        """The parts of a split group can share a name, so a rank's own word on the members comes first."""
+        """The parts of a split group can share a name, so a rank's own list of the members comes first."""
         trace = self._traces[rank]
         members = (name and trace.members.get(name)) or self._declared.get(name) or self._inferred[name]
         description = trace.descriptions[name]
@@ -145,14 +150,14 @@ class _Groups:
 def _infer_members(traces: Mapping[int, Trace], size: int, declared: set[str]) -> dict[str, tuple[int, ...]]:
     members: dict[str, set[int]] = {}
     for rank, trace in traces.items():
-        for way in trace.lanes:
-            if way.group not in declared:
-                members.setdefault(way.group, set()).add(rank)
+        for key in trace.routes:
+            if key.group not in declared:
+                members.setdefault(key.group, set()).add(rank)
     # A name counts all of the job's groups, and a pg_id those that this rank is in. Where both rise alike, it is in
     # every group between.
     numbered = {int(name): ranks for name, ranks in members.items() if name.isdecimal() and len(name) < 10}
     for rank, trace in traces.items():
-        own = {int(way.group): lane.pg_id for way, lane in trace.lanes.items() if way.group.isdecimal()}
+        own = {int(key.group): on_route.pg_id for key, on_route in trace.routes.items() if key.group.isdecimal()}
         for (low, low_id), (high, high_id) in pairwise(sorted({0: 0, **own}.items())):
             if high - low == high_id - low_id > 1:
                 for ranks in (ranks for number, ranks in numbered.items() if low < number < high):
@@ -163,7 +168,7 @@ def _infer_members(traces: Mapping[int, Trace], size: int, declared: set[str]) -
     return {name: tuple(sorted(ranks | absent if len(ranks) < usual else ranks)) for name, ranks in members.items()}
 
 
-def _measure(traffic: Traffic, traces: Mapping[int, Trace]) -> None:
+def _measure(traffic: ChannelCalls, traces: Mapping[int, Trace]) -> None:
     present = [rank for rank in traffic.members if rank in traces]
     is_message = traffic.channel.source != ANY
     traffic.exact = not is_message or all(traces[rank].whole for rank in present)
@@ -174,7 +179,7 @@ def _measure(traffic: Traffic, traces: Mapping[int, Trace]) -> None:
         side.offset = 0 if traffic.exact else finished - side.pending
         traffic.counts[side.rank] = side.seq(-1)
     for rank in set(present) - traffic.counts.keys():
-        remembered = 0 if is_message else _remembered(traces[rank], traffic.sides[0].lane.pg_id)
+        remembered = 0 if is_message else _remembered(traces[rank], traffic.sides[0].on_route.pg_id)
         traffic.counts[rank] = remembered if traffic.exact else finished
     if len(set(traffic.counts.values())) == 2:
         for side in traffic.sides:
@@ -183,27 +188,31 @@ def _measure(traffic: Traffic, traces: Mapping[int, Trace]) -> None:
                 side.pending = first
     for side in traffic.sides:  # after a timeout, gloo fails the later calls at once
         ahead = range(side.after(traffic.reached), side.pending)
-        lost = (i for i in ahead if side.mark(i) == Mark.RETIRED and side.lane.positions[i] in side.trace.lasts)
+        lost = (
+            i
+            for i in ahead
+            if side.state(i) == EntryState.RETIRED and side.on_route.positions[i] in side.trace.last_of_thread
+        )
         side.pending = next(lost, side.pending)
 
 
-def _first_pending(side: Side) -> int:
+def _first_pending(side: RankCalls) -> int:
     """A retired call counts as finished once its thread has gone on to another."""
-    index, failures_show = len(side), Mark.COMPLETED in side.trace.marks
-    while index and side.mark(index - 1) >= (Mark.RETIRED if failures_show else Mark.OPEN):
+    index, failures_show = len(side), EntryState.COMPLETED in side.trace.states
+    while index and side.state(index - 1) >= (EntryState.RETIRED if failures_show else EntryState.OPEN):
         index -= 1
-    is_last = index == len(side) and side.lane.positions[-1] in side.trace.lasts
-    return index - 1 if is_last and side.mark(-1) == Mark.RETIRED else index
+    is_last = index == len(side) and side.on_route.positions[-1] in side.trace.last_of_thread
+    return index - 1 if is_last and side.state(-1) == EntryState.RETIRED else index
 
 
-def _is_one_burst(side: Side, first: int) -> bool:
+def _is_one_burst(side: RankCalls, first: int) -> bool:
     """Whether the calls from `first` on can have been made without waiting, as DDP's buckets are in one backward."""
-    positions = side.lane.positions[first:]
+    positions = side.on_route.positions[first:]
     start, *rest = (side.trace.kind(position) for position in positions)
     by_hand = bool(start.frames) and start.frames[-1][0].endswith("distributed_c10d.py")
     return (
-        side.mark(first) == Mark.RETIRED
-        and positions[-1] in side.trace.lasts
+        side.state(first) == EntryState.RETIRED
+        and positions[-1] in side.trace.last_of_thread
         and positions[-1] - positions[0] == len(rest)
         and not by_hand
         and all(kind != start and (kind.op, kind.frames) == (start.op, start.frames) for kind in rest)
@@ -212,6 +221,6 @@ def _is_one_burst(side: Side, first: int) -> bool:
 
 def _remembered(trace: Trace, pg_id: int) -> int:
     """The count of a group whose entries are all gone, if this rank numbers its groups as its peers do."""
-    if trace.whole or any(lane.pg_id == pg_id for lane in trace.lanes.values()):
+    if trace.whole or any(on_route.pg_id == pg_id for on_route in trace.routes.values()):
         return 0
     return max(trace.enqueued.get(pg_id, 0), 0)

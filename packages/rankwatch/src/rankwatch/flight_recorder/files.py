@@ -19,7 +19,9 @@ _CLOCK_ERROR = 600.0
 
 
 @dataclass
-class Found:
+class DumpFiles:
+    """The dumps of one job that a folder holds, and the files that were passed over, each with the reason."""
+
     traces: dict[int, Trace] = field(default_factory=dict)
     """By rank, in order."""
     passed_over: dict[Path, str] = field(default_factory=dict)
@@ -27,7 +29,7 @@ class Found:
     """The ranks that wrote something which cannot be used."""
 
 
-def read(path: Path) -> Found | None:
+def read(path: Path) -> DumpFiles | None:
     """The dumps of the first level of folders that has any, as when each host's are in a folder of their own."""
     level, failed = [path] if not path.is_dir() else sorted(path.iterdir()), None
     for _ in range(_DEEPEST):
@@ -39,12 +41,12 @@ def read(path: Path) -> Found | None:
     return failed
 
 
-def _read_files(files: list[Path]) -> Found | None:
-    flaws = {file: _flaw(file) for file in files}
-    results = loading.load_all([file for file, flaw in flaws.items() if not flaw])
-    found, by_rank = Found(), dict[int, list[tuple[Path, Trace]]]()
+def _read_files(files: list[Path]) -> DumpFiles | None:
+    reasons = {file: _why_unusable(file) for file in files}
+    results = loading.load_all([file for file, reason in reasons.items() if not reason])
+    found, by_rank = DumpFiles(), dict[int, list[tuple[Path, Trace]]]()
     for file in files:
-        result, rank = flaws[file] or results[file], _rank(file)
+        result, rank = reasons[file] or results[file], _rank(file)
         if isinstance(result, str):
             found.passed_over[file] = result
         elif rank is not None:
@@ -66,8 +68,8 @@ def _pattern(file: Path) -> str:
     return re.sub(r"\d+", "0", file.name)
 
 
-def _flaw(file: Path) -> str:
-    """What can be told without loading it."""
+def _why_unusable(file: Path) -> str:
+    """Why a file is no dump, as far as can be told without loading it."""
     try:
         if _rank(file) is None:
             return "its name holds no rank, as trace_0 does"
@@ -84,7 +86,7 @@ def _flaw(file: Path) -> str:
     return "it is neither a pickle nor a JSON object" if start else "it is empty"
 
 
-def _choose(by_rank: dict[int, list[tuple[Path, Trace]]], found: Found) -> None:
+def _choose(by_rank: dict[int, list[tuple[Path, Trace]]], found: DumpFiles) -> None:
     """One dump for each rank, all of one job and one recorder."""
     everything = [pair for own in by_rank.values() for pair in own]
     if any(len({file.parent for file, _ in own}) > 1 for own in by_rank.values()):
@@ -92,14 +94,14 @@ def _choose(by_rank: dict[int, list[tuple[Path, Trace]]], found: Found) -> None:
             file.parent: "ranks repeat across folders; pass one job's folder" for file, _ in everything
         }
         return
-    on_devices = any(route.backend != "gloo" for _, trace in everything for route in trace.lanes)
+    on_devices = any(route.backend != "gloo" for _, trace in everything for route in trace.routes)
     starts = [trace.time(0) for _, trace in everything if trace.times]
     began = statistics.median_high(starts) - _CLOCK_ERROR if starts else 0.0
     sizes = Counter(len(trace.members["0"]) for _, trace in everything if "0" in trace.members)
     size = max(sizes, key=lambda size: (sizes[size], size), default=MOST_RANKS)
     for rank, own in sorted(by_rank.items()):
         for file, trace in sorted(own, key=lambda pair: (-sum(pair[1].times[-1:]), -_frames(pair[1]), pair[0])):
-            if on_devices and {route.backend for route in trace.lanes} == {"gloo"}:
+            if on_devices and {route.backend for route in trace.routes} == {"gloo"}:
                 found.passed_over[file] = "it is gloo's, beside dumps of another backend; analyze those apart"
             elif trace.times and max(trace.written_at, trace.time(-1)) < began:
                 found.passed_over[file] = "it was written before the other dumps' first calls, by an earlier job"

@@ -1,4 +1,4 @@
-"""Loading files that nobody vouches for.
+"""Loading untrusted files.
 
 A pickle that can name no class or function runs no code, but a few bytes of it can still ask for all memory, hash for
 years or overflow the C stack. So files are loaded in child processes, under limits.
@@ -24,7 +24,7 @@ from typing import NoReturn
 
 import psutil
 
-from rankwatch.flight_recorder.trace import Trace, digest
+from rankwatch.flight_recorder.trace import Trace, parse
 from rankwatch.text import shorten
 
 LARGEST = 128 * 2**20
@@ -85,7 +85,7 @@ def _load(file: Path) -> Trace | str:
         resource.setrlimit(resource.RLIMIT_AS, (room if limits[0] < 0 else min(room, limits[0]), limits[1]))
         signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * status.st_size)
         with io.BufferedReader(io.FileIO(file), _BUFFER) as stream:
-            trace = digest(_DataOnly(stream).load() if stream.peek(1).startswith(PICKLE) else json.load(stream))
+            trace = parse(_DataOnly(stream).load() if stream.peek(1).startswith(PICKLE) else json.load(stream))
         trace.written_at = status.st_mtime
         return trace
     except OSError as error:

@@ -18,6 +18,7 @@ _MOST_NAMED = 50
 
 @hookimpl
 def rankwatch_read_dump(path: Path) -> Dump | None:
+    """The snapshot of the dumps at a path, or None if it holds nothing like a dump."""
     found = files.read(path)
     if found is None:
         return None
@@ -30,9 +31,9 @@ def rankwatch_read_dump(path: Path) -> Dump | None:
         notes += ["the dumps hold no calls; run the job with TORCH_FR_BUFFER_SIZE=2000"] if traces else []
         return Dump(Snapshot(0, {}), tuple(notes))
     size = channels.world_size(traces, found.unreadable)
-    traffic = channels.lay_out(traces, size)
-    waits, motion = waiting.find(traffic, found.unreadable)
-    notes += filter(None, (*_gaps(traces, size, idle=not waits and not motion), motion))
+    traffic = channels.by_channel(traces, size)
+    waits, why_running = waiting.find(traffic, found.unreadable)
+    notes += filter(None, (*_gaps(traces, size, idle=not waits and not why_running), why_running))
     return Dump(tasks.snapshot(traces, size, traffic, waits), tuple(notes))
 
 
@@ -41,5 +42,5 @@ def _gaps(traces: Mapping[int, Trace], size: int, *, idle: bool) -> Iterator[str
         yield f"There is no usable dump of {ranks(absent)}."
     if names := sorted({name for trace in traces.values() for name in trace.miscounted}):
         yield f"The collectives of group {', '.join(names[:8])} were not compared: batched messages took their numbers."
-    if idle and any(route.backend == "gloo" for trace in traces.values() for route in trace.lanes):
+    if idle and any(route.backend == "gloo" for trace in traces.values() for route in trace.routes):
         yield "gloo's dumps hold no sends, receives, roots or reduce ops, and do not show whether a call failed."

@@ -12,7 +12,7 @@ from rankwatch.watch.storage.sources import Sources
 
 
 class MatchingSources(Sources):
-    """A later checkout has new times on the same text, so the text decides."""
+    """The files whose text fits the frames. Their times do not count: a later checkout has new ones."""
 
     def __init__(self, frames: Iterable[Frame]) -> None:
         super().__init__(math.inf)

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankwatch.flight_recorder.channels import Side, Traffic
+from rankwatch.flight_recorder.channels import ChannelCalls, RankCalls
 from rankwatch.flight_recorder.sources import MatchingSources
 from rankwatch.flight_recorder.trace import Frames, Trace
-from rankwatch.flight_recorder.waiting import Wait
+from rankwatch.flight_recorder.waiting import PendingCall
 from rankwatch.journal import fences
 from rankwatch.snapshot import Head, RankState, Snapshot
 from rankwatch.stack import Frame, Stack
@@ -36,8 +36,9 @@ class DumpSnapshot(Snapshot):
 
 
 def snapshot(
-    traces: Mapping[int, Trace], size: int, channels: Sequence[Traffic], waits: Sequence[Wait]
+    traces: Mapping[int, Trace], size: int, channels: Sequence[ChannelCalls], waits: Sequence[PendingCall]
 ) -> DumpSnapshot:
+    """The snapshot that the rules judge."""
     stack = functools.cache(_stack)
     pending = {id(wait.side): wait.index for wait in waits}
     tasks: dict[int, list[CommTask]] = {rank: [] for rank in traces}
@@ -50,7 +51,7 @@ def snapshot(
         for side in traffic.sides:
             first_open = pending.get(id(side), len(side))
             for index in _picked(traffic, side, first_open, history):
-                position = side.lane.positions[index]
+                position = side.on_route.positions[index]
                 kind = side.trace.kind(position)
                 tasks[side.rank].append(_task(traffic, side, index, stack(kind.frames), is_open=index >= first_open))
                 if kind.op == "all_to_all":
@@ -69,7 +70,7 @@ def snapshot(
     )
 
 
-def _picked(traffic: Traffic, side: Side, first_open: int, history: int) -> Iterator[int]:
+def _picked(traffic: ChannelCalls, side: RankCalls, first_open: int, history: int) -> Iterator[int]:
     picked = {*range(first_open - _LEAST_HISTORY, first_open + 2), len(side) - 1}
     if traffic.conflict is None:
         picked.update(range(side.after(traffic.reached) - min(history, _AHEAD), side.after(traffic.reached)))
@@ -78,8 +79,8 @@ def _picked(traffic: Traffic, side: Side, first_open: int, history: int) -> Iter
     return (index for index in sorted(picked) if 0 <= index < len(side) and side.op(index))
 
 
-def _task(traffic: Traffic, side: Side, index: int, stack: Stack, *, is_open: bool) -> CommTask:
-    trace, position = side.trace, side.lane.positions[index]
+def _task(traffic: ChannelCalls, side: RankCalls, index: int, stack: Stack, *, is_open: bool) -> CommTask:
+    trace, position = side.trace, side.on_route.positions[index]
     kind, at = trace.kind(position), trace.time(position)
     stream = int(traffic.channel.backend != "gloo")
     return CommTask(

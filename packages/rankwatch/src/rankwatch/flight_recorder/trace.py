@@ -68,7 +68,7 @@ _Sizes = tuple[tuple[int, ...], ...]
 Frames = tuple[tuple[str, int, str], ...]
 
 
-class _Call(msgspec.Struct):
+class _EntryFields(msgspec.Struct):
     """The fields of an entry that repeat from step to step. They are checked once, not for each entry."""
 
     process_group: tuple[str, str]
@@ -81,7 +81,7 @@ class _Call(msgspec.Struct):
     output_dtypes: tuple[str, ...]
 
 
-_row = itemgetter(*_Call.__struct_fields__, "frames")
+_row = itemgetter(*_EntryFields.__struct_fields__, "frames")
 _Entry = dict[str, Any]
 _OPTIONAL: _Entry = {
     **dict.fromkeys(("frames", "input_sizes", "input_dtypes", "output_sizes", "output_dtypes"), ()),
@@ -100,22 +100,24 @@ class _Status(msgspec.Struct):
     last_enqueued_collective: Annotated[int, msgspec.Meta(le=2**63 - 1)] = -1
 
 
-class _Dump(msgspec.Struct):
+class _DumpFields(msgspec.Struct):
     version: str
     entries: list[Any] | None = None  # JSON leaves an empty list out
     pg_config: dict[str, _Config] | None = None
     pg_status: dict[int, _Status] = {}
 
 
-class Mark(enum.IntEnum):
+class EntryState(enum.IntEnum):
+    """How far an entry's call had got when the dump was written."""
+
     COMPLETED = 0
     RETIRED = 1
     """The backend is done with it. gloo says no more, whether it succeeded or timed out."""
     OPEN = 2
 
 
-class Kind(NamedTuple):
-    """What many entries share. `op` is empty for a call that rankwatch does not know."""
+class CallKind(NamedTuple):
+    """The arguments and stack that many entries share. `op` is empty for a call that rankwatch does not know."""
 
     op: str
     dtype: str
@@ -126,7 +128,7 @@ class Kind(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A group's collectives, or this rank's sends to, or receives from, one member, by its place in the group."""
+    """A channel as one rank's dump names it: a group's collectives, or its sends to or receives from one member."""
 
     group: str
     backend: str
@@ -135,7 +137,7 @@ class Route(NamedTuple):
 
 
 @dataclass
-class Lane:
+class RouteCalls:
     """The calls on one route, oldest first: their sequence numbers, and their positions in the trace."""
 
     pg_id: int
@@ -145,6 +147,8 @@ class Lane:
 
 @dataclass
 class Trace:
+    """One rank's dump, with a column for each property of its entries. A position is an entry's index."""
+
     members: dict[str, tuple[int, ...]]
     """By the group's name, as far as the dump gives them."""
     enqueued: dict[int, int]
@@ -152,13 +156,13 @@ class Trace:
     whole: bool
     """It holds every call since the process began."""
     times: array[int]
-    marks: bytearray
-    lasts: set[int] = field(default_factory=set)
+    states: bytearray
+    last_of_thread: set[int] = field(default_factory=set)
     """The positions of the calls after which their thread made no other, or none for a whole timeout."""
     calls: array[int] = field(default_factory=lambda: array("i"))
     """For each position, an index into `kinds`."""
-    kinds: list[Kind] = field(default_factory=list)
-    lanes: dict[Route, Lane] = field(default_factory=dict)
+    kinds: list[CallKind] = field(default_factory=list)
+    routes: dict[Route, RouteCalls] = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
     batches: dict[int, int] = field(default_factory=dict)
     """For a batched message, the position of the entry that closed its batch."""
@@ -171,58 +175,60 @@ class Trace:
         """For each kind, what must agree between ranks. Empty where that is not known."""
         return [ops.signature(Call(kind.op, kind.dtype, kind.elements)) if kind.op else "" for kind in self.kinds]
 
-    def kind(self, position: int) -> Kind:
+    def kind(self, position: int) -> CallKind:
+        """The arguments and stack of the entry at a position."""
         return self.kinds[self.calls[position]]
 
     def time(self, position: int) -> float:
+        """When the call at a position was made, in seconds."""
         return self.times[position] / 1e9
 
 
 @dataclass(slots=True)
-class _Step:
+class _SeenRow:
     """A row that has been seen before, and the one that followed it last time."""
 
     row: tuple[Any, ...]
     number: int
     route: Route
-    lane: Lane
+    on_route: RouteCalls
     closes: bool
-    successor: _Step | None = None
+    successor: _SeenRow | None = None
 
 
-def digest(loaded: object) -> Trace:
-    """Raises where `loaded` is not a dump."""
-    dump = msgspec.convert(loaded, _Dump, strict=False)  # JSON has the numbers of pg_status as strings
+def parse(loaded: object) -> Trace:
+    """The trace of a loaded file. It raises where that is not a dump."""
+    dump = msgspec.convert(loaded, _DumpFields, strict=False)  # JSON has the numbers of pg_status as strings
     if dump.entries is None and dump.pg_config is None:
         raise ValueError("it has no `entries`")
     entries = dump.entries or []
     try:
-        return _digest(dump, entries)
+        return _parse(dump, entries)
     except KeyError:
-        return _digest(dump, [_OPTIONAL | entry for entry in entries])
+        return _parse(dump, [_OPTIONAL | entry for entry in entries])
 
 
-def _digest(dump: _Dump, entries: list[_Entry]) -> Trace:
-    completed, retired, still_open = map(int, Mark)
-    marks = [completed if e["state"] == "completed" else retired if e["retired"] else still_open for e in entries]
+def _parse(dump: _DumpFields, entries: list[_Entry]) -> Trace:
+    completed, retired, still_open = map(int, EntryState)
+    states = [completed if e["state"] == "completed" else retired if e["retired"] else still_open for e in entries]
     trace = Trace(
         members={_text(name): ranks for name, config in (dump.pg_config or {}).items() if (ranks := _ranks(config))},
         enqueued={pg_id: status.last_enqueued_collective for pg_id, status in dump.pg_status.items()},
         whole=entries[-1]["record_id"] == len(entries) - 1 if entries else not dump.pg_status,
         times=array("q", [entry["time_created_ns"] for entry in entries]),
-        marks=bytearray(marks),
+        states=bytearray(states),
     )
-    _sort_into_lanes(entries, trace)
-    if retired in trace.marks:
-        trace.lasts.update({entry["thread_id"]: position for position, entry in enumerate(entries)}.values())
+    _sort_by_route(entries, trace)
+    if retired in trace.states:
+        trace.last_of_thread.update({entry["thread_id"]: position for position, entry in enumerate(entries)}.values())
         pauses = enumerate(map(sub, trace.times[1:], trace.times))
-        trace.lasts.update(at for at, pause in pauses if pause >= entries[at]["timeout_ms"] * 1_000_000)
+        trace.last_of_thread.update(at for at, pause in pauses if pause >= entries[at]["timeout_ms"] * 1_000_000)
     return trace
 
 
-def _sort_into_lanes(entries: list[_Entry], trace: Trace) -> None:
+def _sort_by_route(entries: list[_Entry], trace: Trace) -> None:
     """This runs for every entry of every rank. Jobs loop, so one comparison with a guess mostly settles an entry."""
-    known: dict[bytes, list[_Step]] = {}
+    known: dict[bytes, list[_SeenRow]] = {}
     step, calls = None, trace.calls
     for position, entry in enumerate(entries):
         row, previous = _row(entry), step
@@ -231,14 +237,14 @@ def _sort_into_lanes(entries: list[_Entry], trace: Trace) -> None:
             alike = known.setdefault(msgspec.msgpack.encode(row[:-1]), [])
             step = next((seen for seen in alike if seen.row[-1] == row[-1]), None)
             if step is None:
-                step = _new_step(entry, trace)
+                step = _new_row(entry, trace)
                 alike[:] = (step, *alike[:_RECENT_STACKS])
             if previous:
                 previous.successor = step
         calls.append(step.number)
         if step.closes and _close_batch(entries, position, trace, step):
             continue
-        seqs, positions = step.lane.seqs, step.lane.positions
+        seqs, positions = step.on_route.seqs, step.on_route.positions
         seq = len(seqs) + 1 if step.route.op else entry["collective_seq_id"]
         if not seqs or seq > seqs[-1]:
             seqs.append(seq)
@@ -247,23 +253,23 @@ def _sort_into_lanes(entries: list[_Entry], trace: Trace) -> None:
             positions[-1] = position
             if step.closes:
                 calls[position] = calls[position - 1]
-    trace.lanes = {route: lane for route, lane in trace.lanes.items() if lane.seqs}
+    trace.routes = {route: on_route for route, on_route in trace.routes.items() if on_route.seqs}
 
 
-def _close_batch(entries: list[_Entry], position: int, trace: Trace, step: _Step) -> bool:
+def _close_batch(entries: list[_Entry], position: int, trace: Trace, step: _SeenRow) -> bool:
     """Give the messages before a closing entry its state. False if it closes collectives."""
     closer, first, batch = entries[position], position, itemgetter("pg_id", "p2p_seq_id")
     while first and trace.kind(first - 1).op in ("send", "recv") and batch(entries[first - 1]) == batch(closer):
         first -= 1
-        trace.marks[first], trace.batches[first] = trace.marks[position], position
+        trace.states[first], trace.batches[first] = trace.states[position], position
     seq = closer["collective_seq_id"]
-    if first < position and seq > (step.lane.seqs[-1] if step.lane.seqs else 0 if trace.whole else seq):
+    if first < position and seq > (step.on_route.seqs[-1] if step.on_route.seqs else 0 if trace.whole else seq):
         trace.miscounted.add(step.route.group)
     return first < position
 
 
-def _new_step(entry: _Entry, trace: Trace) -> _Step:
-    call = msgspec.convert(entry, _Call)
+def _new_row(entry: _Entry, trace: Trace) -> _SeenRow:
+    call = msgspec.convert(entry, _EntryFields)
     match = _NAME.match(call.profiling_name)
     if not match:
         raise ValueError(f"a call is named {shorten(call.profiling_name, 40)!r}, not BACKEND:OP")
@@ -277,15 +283,15 @@ def _new_step(entry: _Entry, trace: Trace) -> _Step:
         sent, dtypes, sized = received, call.output_dtypes, True
     dtype = _DTYPES.get(dtypes[0], _text(dtypes[0]).lower()) if sized and dtypes else ""
     trace.kinds.append(
-        Kind(op, dtype, sent if sized else 0, received, call.timeout_ms / 1000, _frames(entry["frames"]))
+        CallKind(op, dtype, sent if sized else 0, received, call.timeout_ms / 1000, _frames(entry["frames"]))
     )
     group, description = map(_text, call.process_group)
     trace.descriptions[group] = description
     route = Route(group, backend, op, int(peer or ANY)) if op in ("send", "recv") else Route(group, backend)
-    lane = trace.lanes.get(route)
-    if lane is None or lane.pg_id != call.pg_id:  # names start again with a second init_process_group
-        lane = trace.lanes[route] = Lane(call.pg_id)
-    return _Step(_row(entry), len(trace.kinds) - 1, route, lane, name == "coalesced")
+    on_route = trace.routes.get(route)
+    if on_route is None or on_route.pg_id != call.pg_id:  # names start again with a second init_process_group
+        on_route = trace.routes[route] = RouteCalls(call.pg_id)
+    return _SeenRow(_row(entry), len(trace.kinds) - 1, route, on_route, name == "coalesced")
 
 
 def _frames(frames: Sequence[dict[str, Any]]) -> Frames:

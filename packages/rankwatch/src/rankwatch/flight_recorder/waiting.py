@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rankwatch.flight_recorder.channels import Side, Traffic
-from rankwatch.flight_recorder.trace import Mark
+from rankwatch.flight_recorder.channels import ChannelCalls, RankCalls
+from rankwatch.flight_recorder.trace import EntryState
 from rankwatch.text import ranks
 
 _SHORTEST_HANG = 2.0
@@ -16,29 +16,32 @@ _CLOCK_GRAIN = 1.0
 
 
 @dataclass(frozen=True, eq=False)
-class Wait:
+class PendingCall:
     """A rank's first unfinished call on one channel."""
 
-    traffic: Traffic
-    side: Side
+    traffic: ChannelCalls
+    side: RankCalls
     index: int
 
     @property
     def position(self) -> int:
-        return self.side.lane.positions[self.index]
+        """Its position in its trace."""
+        return self.side.on_route.positions[self.index]
 
     @property
     def seq(self) -> int:
+        """Its sequence number."""
         return self.side.seq(self.index)
 
     @property
     def timeout(self) -> float:
+        """Its timeout, in seconds."""
         return self.side.trace.kind(self.position).timeout
 
     @property
     def is_retired(self) -> bool:
         """Whether it may as well have succeeded."""
-        return self.side.mark(self.index) == Mark.RETIRED and Mark.COMPLETED not in self.side.trace.marks
+        return self.side.state(self.index) == EntryState.RETIRED and EntryState.COMPLETED not in self.side.trace.states
 
     @property
     def age(self) -> float:
@@ -47,8 +50,9 @@ class Wait:
 
     @property
     def has_timed_out(self) -> bool:
+        """Whether it has failed, or its age or the rank's later calls show that its timeout ran out."""
         trace, timeout = self.side.trace, self.timeout
-        failed = self.side.mark(self.index) == Mark.RETIRED and not self.is_retired
+        failed = self.side.state(self.index) == EntryState.RETIRED and not self.is_retired
         outlasted = not self.is_retired and trace.time(-1) - trace.time(self.position) >= timeout
         return failed or outlasted or 0.98 * timeout <= self.age <= 1.25 * timeout
 
@@ -60,8 +64,8 @@ class Wait:
         return -_CLOCK_GRAIN < self.age < min(max(_SHORTEST_HANG, 2 * pause), 0.98 * self.timeout)
 
 
-def find(channels: Sequence[Traffic], unreadable: set[int]) -> tuple[list[Wait], str]:
-    """The waits to judge. Where the dumps show a job in motion there are none, and the text says why."""
+def find(channels: Sequence[ChannelCalls], unreadable: set[int]) -> tuple[list[PendingCall], str]:
+    """The waits to judge. Where the dumps show a running job there are none, and the text says why."""
     waits = [wait for traffic in channels for wait in _waits(traffic, unreadable)]
     if any(wait.has_timed_out for wait in waits) or any(traffic.conflict is not None for traffic in channels):
         return waits, ""
@@ -70,7 +74,7 @@ def find(channels: Sequence[Traffic], unreadable: set[int]) -> tuple[list[Wait],
             f"Other ranks finished calls that {ranks(early)} had not. That is taken for dumps from different instants "
             "of a running job; if the job did hang, look there first."
         )
-    # gloo fails at once when a peer dies, so a short wait for a rank without a dump is no comfort.
+    # gloo fails at once when a peer dies, so a short wait for a rank without a dump still counts.
     if waits and all(wait.is_brief and not (wait.is_retired and _absent(wait.traffic)) for wait in waits):
         late = {rank for wait in waits for rank, count in wait.traffic.counts.items() if count < wait.seq}
         note = f"The files were written within {max(0, *(wait.age for wait in waits)):.1f} s of the unfinished calls"
@@ -78,24 +82,24 @@ def find(channels: Sequence[Traffic], unreadable: set[int]) -> tuple[list[Wait],
     return waits, ""
 
 
-def _absent(traffic: Traffic) -> set[int]:
+def _absent(traffic: ChannelCalls) -> set[int]:
     return set(traffic.members) - traffic.counts.keys() if len(traffic.counts) < len(traffic.members) else set()
 
 
-def _waits(traffic: Traffic, unreadable: set[int]) -> Iterator[Wait]:
+def _waits(traffic: ChannelCalls, unreadable: set[int]) -> Iterator[PendingCall]:
     absent = _absent(traffic)
     # A rank that began to write its dump was alive, and where most dumps are lacking, they were just not collected.
-    excused = absent <= unreadable or len(absent) > len(traffic.counts)
+    is_explained = absent <= unreadable or len(absent) > len(traffic.counts)
     on_gloo = traffic.channel.backend == "gloo"  # which retires a call only a moment after it has returned
     for side in traffic.sides:
         for index in range(side.pending, len(side)):
-            wait = Wait(traffic, side, index)
+            wait = PendingCall(traffic, side, index)
             differs = traffic.conflict is not None and traffic.conflict <= wait.seq
             if (on_gloo or wait.is_retired) and not differs and wait.seq <= traffic.reached:
                 if wait.seq <= traffic.proved:
                     continue
                 is_alone = len(traffic.members) == 1 and traffic.group.name != "default"
-                is_held = absent and (not excused or not wait.is_retired or wait.has_timed_out)
+                is_held = absent and (not is_explained or not wait.is_retired or wait.has_timed_out)
                 if not is_alone and not is_held:
                     continue
             if side.op(index):
@@ -103,7 +107,7 @@ def _waits(traffic: Traffic, unreadable: set[int]) -> Iterator[Wait]:
                 break
 
 
-def _dumped_early(channels: Sequence[Traffic], waits: Sequence[Wait]) -> set[int]:
+def _dumped_early(channels: Sequence[ChannelCalls], waits: Sequence[PendingCall]) -> set[int]:
     early = {
         rank
         for traffic in channels
@@ -111,7 +115,7 @@ def _dumped_early(channels: Sequence[Traffic], waits: Sequence[Wait]) -> set[int
         if count < traffic.proved and (count or traffic.sides[0].trace.whole)
     }
     # A later call may be queued behind the first, and a batch lasts as long as its slowest message.
-    firsts: dict[int, dict[int, list[Wait]]] = {}
+    firsts: dict[int, dict[int, list[PendingCall]]] = {}
     for wait in waits:
         batch = wait.side.trace.batches.get(wait.position, wait.position)
         firsts.setdefault(wait.side.rank, {}).setdefault(batch, []).append(wait)

@@ -14,6 +14,7 @@ _FIRST = ("cause", "proven", "final", "culprits", "summary", "sites", "coverage"
 
 
 def render(verdict: Verdict) -> str:
+    """The verdict as the text of verdict.json."""
     fields = asdict(verdict)
     del fields["since"]  # a reading of one host's monotonic clock
     del fields["call_id"]  # the heading says it
@@ -25,4 +26,5 @@ def render(verdict: Verdict) -> str:
 
 @hookimpl
 def rankwatch_report(verdict: Verdict) -> Report:
+    """Offer verdict.json."""
     return Report("verdict.json", render(verdict))

@@ -18,7 +18,7 @@ _WIDEST_PROSE = 116
 
 
 def render(verdict: Verdict, folder: str = "") -> str:
-    """Whatever came from the job is shown as text, and never obeyed by the terminal."""
+    """The verdict as text for a terminal. Control characters that came from the job are escaped."""
     lines = [f"rankwatch: {verdict.summary}"]
     notes = [f"Note: {note}" for note in verdict.notes]
     if verdict.is_fault:
@@ -38,6 +38,7 @@ def render(verdict: Verdict, folder: str = "") -> str:
 
 
 def describe(straggler: Straggler) -> str:
+    """A straggler in one sentence."""
     site = straggler.site
     where = f" at {Frame(site.file, site.line, site.function)}" if site else ""
     return (
@@ -90,4 +91,5 @@ def _footer(verdict: Verdict, folder: str) -> str:
 
 @hookimpl
 def rankwatch_report(verdict: Verdict) -> Report:
+    """Offer report.txt."""
     return Report("report.txt", render(verdict))

@@ -9,8 +9,9 @@ RANKWATCH_API = 1
 
 @hookimpl
 def rankwatch_explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
+    """Add the stage and microbatch to a fault in a pipeline."""
     if not any(state.bookmark for state in snapshot.ranks.values()):
         return None
-    from rankwatch_pipeline.explain.account import explain
+    from rankwatch_pipeline.explain.explanation import explain
 
     return explain(verdict, snapshot)

@@ -37,14 +37,17 @@ class Position:
 
     @property
     def is_inside(self) -> bool:
+        """Whether the rank has begun a schedule and not finished it."""
         return self.plan is not None and self.state != "finished"
 
     def facts(self) -> dict[str, object]:
+        """The fields that verdict.json holds."""
         names = ("rank", "iteration", "state", "raised", "step", "stage", "action", "kind", "microbatch")
         return {name: getattr(self, name) for name in names}
 
 
 def position(snapshot: Snapshot, rank: int) -> Position:
+    """Where a rank is in its schedule, by its bookmark."""
     state = snapshot.ranks.get(rank)
     if state is None or not state.complete:
         return Position(rank, "unseen")
@@ -63,7 +66,7 @@ def position(snapshot: Snapshot, rank: int) -> Position:
 
 
 def was_caught(snapshot: Snapshot, at: Position) -> bool:
-    """An exception has left the schedule, and is not what ended the rank."""
+    """Whether an exception has left the schedule, and is not what ended the rank."""
     ending = snapshot.ranks[at.rank].ending if at.raised else None
     return at.raised and not any(frame.file.endswith(SCHEDULE_FILES) for frame in (ending.stack if ending else ()))
 

@@ -14,7 +14,7 @@ _UNKNOWN = {
 
 
 def brief(schedule: str, at: Position) -> str:
-    """`Schedule1F1B step 4, 1F2: stage 1, forward of microbatch 2`"""
+    """A position in a few words: `Schedule1F1B step 4, 1F2: stage 1, forward of microbatch 2`."""
     if not at.is_inside:
         return f"{schedule}: rank {at.rank} is outside the schedule" if at.state != "unseen" else schedule
     if at.action is None:
@@ -24,6 +24,7 @@ def brief(schedule: str, at: Position) -> str:
 
 
 def sentence(snapshot: Snapshot, at: Position) -> str:
+    """A rank's position as a sentence."""
     if at.plan is None:
         return f"Rank {at.rank} {_UNKNOWN[at.state]}."
     state = snapshot.ranks[at.rank]

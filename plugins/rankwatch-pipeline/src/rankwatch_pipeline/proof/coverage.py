@@ -12,11 +12,13 @@ from rankwatch_pipeline.proof.result import Problem
 
 
 def errors(layout: Layout) -> Iterator[Problem]:
+    """The actions that are out of range, misplaced, repeated or missing."""
     for check in (_out_of_range, _misplaced, _not_held, _repeated, _never_run, _half_run):
         yield from check(layout)
 
 
 def warnings(layout: Layout) -> Iterator[Problem]:
+    """A warning if a rank was given its stages out of order."""
     rank, held = layout.schedule.held or (0, ())
     if list(held) != sorted(held):
         yield Problem(rank, 0, "", "placement", f"the stages are given as {[*held]}, which hangs shape inference")

@@ -15,7 +15,10 @@ _UNDER_FSDP = "which raises under FSDP"
 
 
 def errors(layout: Layout) -> Iterator[Problem]:
-    """REDUCE_GRAD also divides the gradients by the number of microbatches, so it matters without FSDP too."""
+    """Each REDUCE_GRAD that is early, repeated or missing.
+
+    REDUCE_GRAD also divides the gradients by the number of microbatches, so it matters without FSDP too.
+    """
     actions = layout.index[layout.in_range & (layout.kind == kinds.REDUCE_GRAD)]
     lasts = _last_backwards(layout)[layout.stage[actions]]
     for action, last in where(layout.precedes(actions, lasts), actions, lasts):
@@ -31,7 +34,10 @@ def errors(layout: Layout) -> Iterator[Problem]:
 
 
 def warnings(layout: Layout) -> Iterator[Problem]:
-    """torch adds REDUCE_GRAD along with the sends and receives, and to no schedule that has those."""
+    """What is wrong only under FSDP, or if the gradients are to be scaled.
+
+    torch adds REDUCE_GRAD along with the sends and receives, and to no schedule that has those.
+    """
     if not layout.schedule.scales and (layout.schedule.has_comms or (layout.kind == kinds.REDUCE_GRAD).any()):
         yield from _unreduced(layout)
     if np.isin(layout.kind, (kinds.UNSHARD, kinds.RESHARD)).any():

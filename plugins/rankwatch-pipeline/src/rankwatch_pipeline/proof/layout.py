@@ -23,7 +23,7 @@ def where(mask: Mask, *columns: npt.NDArray[Any]) -> Iterator[tuple[int, ...]]:
     return zip(*(column[mask].tolist() for column in columns), strict=True)
 
 
-class Handovers(NamedTuple):
+class Transfers(NamedTuple):
     """Each activation and gradient that goes from a stage to the next, and the four actions on its way."""
 
     producer: Numbers
@@ -39,6 +39,8 @@ class Handovers(NamedTuple):
 
 
 class Layout:
+    """A schedule's actions, indexed for the checks."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.rank, self.step, self.stage, self.kind, self.microbatch = schedule.actions
@@ -53,13 +55,16 @@ class Layout:
         """B, or else I."""
 
     def name(self, action: int) -> str:
+        """An action as torch writes it."""
         return kinds.spell(int(self.stage[action]), int(self.kind[action]), int(self.microbatch[action]))
 
     def cite(self, action: int, seen_from: int) -> str:
+        """An action with its step, and with its rank if that is not `seen_from`'s."""
         rank = f"rank {self.rank[action]}, " * bool(self.rank[action] != self.rank[seen_from])
         return f"{self.name(action)} ({rank}step {self.step[action]})"
 
     def problem(self, action: int, code: str, reason: str) -> Problem:
+        """A problem at an action."""
         return Problem(int(self.rank[action]), int(self.step[action]), self.name(action), code, reason)
 
     def precedes(self, first: Numbers, second: Numbers) -> Mask:
@@ -67,7 +72,8 @@ class Layout:
         return np.asarray((first != ABSENT) & (first < second) & (self.rank[first] == self.rank[second]))
 
     @cached_property
-    def handovers(self) -> Handovers:
+    def transfers(self) -> Transfers:
+        """All that goes from one stage to another."""
         stage, microbatch = np.indices(self.backward.shape)
         at, forward, lower, upper = self.at, self.at[kinds.FORWARD], slice(None, -1), slice(1, None)
         up = (forward[lower], at[kinds.SEND_F, lower], at[kinds.RECV_F, upper], forward[upper])
@@ -79,7 +85,7 @@ class Layout:
         sender, receiver = self.owner[source], self.owner[target]
         placed = (sender != ABSENT) & (receiver != ABSENT)
         local, remote = placed & (sender == receiver), placed & (sender != receiver)
-        return Handovers(producer, send, recv, consumer, source, target, number, local, remote)
+        return Transfers(producer, send, recv, consumer, source, target, number, local, remote)
 
     def _owners(self) -> Numbers:
         pairs, counts = np.unique((self.stage * self.schedule.ranks + self.rank)[self.in_range], return_counts=True)
@@ -93,7 +99,7 @@ class Layout:
         shape, size = (kinds.PER_MICROBATCH, self.schedule.stages, self.schedule.microbatches), len(self.index)
         actions = self.index[self.counted]
         slots = np.ravel_multi_index((self.kind[actions], self.stage[actions], self.microbatch[actions]), shape)
-        is_astray = self.rank[actions] != self.owner[self.stage[actions]]
+        is_misplaced = self.rank[actions] != self.owner[self.stage[actions]]
         first = np.full(np.prod(shape), 2 * size)
-        np.minimum.at(first, slots, actions + size * is_astray)
+        np.minimum.at(first, slots, actions + size * is_misplaced)
         return np.where(first < 2 * size, first % size, ABSENT).reshape(shape)

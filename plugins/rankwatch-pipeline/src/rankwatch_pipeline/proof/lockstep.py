@@ -12,6 +12,7 @@ from rankwatch_pipeline.proof.result import Problem
 
 
 def errors(layout: Layout) -> Iterator[Problem]:
+    """The steps that hold anything but one computation."""
     if layout.schedule.lockstep:
         is_overlap = (np.diff(layout.step, prepend=ABSENT) == 0) & (np.diff(layout.rank, prepend=ABSENT) == 0)
         for (action,) in where(is_overlap | (layout.kind >= kinds.COMPUTING), layout.index):
@@ -19,6 +20,7 @@ def errors(layout: Layout) -> Iterator[Problem]:
 
 
 def warnings(layout: Layout) -> Iterator[Problem]:
+    """The stages that would send a message to their own rank."""
     if layout.schedule.lockstep:
         forwards = layout.at[kinds.FORWARD, :-1, 0]
         for (action,) in where((np.diff(layout.owner) == 0) & (forwards != ABSENT), forwards):

@@ -12,6 +12,7 @@ from rankwatch_pipeline.proof.result import Problem
 
 
 def errors(layout: Layout) -> Iterator[Problem]:
+    """The actions that run before one that they need."""
     for check in (_within_a_stage, _between_stages, _losses):
         yield from check(layout)
 
@@ -28,7 +29,7 @@ def _within_a_stage(layout: Layout) -> Iterator[Problem]:
 
 
 def _between_stages(layout: Layout) -> Iterator[Problem]:
-    producer, consumer = layout.handovers.producer, layout.handovers.consumer
+    producer, consumer = layout.transfers.producer, layout.transfers.consumer
     early = layout.precedes(consumer, producer)
     for action, needed in where(early, consumer, producer):
         yield layout.problem(action, "order", f"runs before {layout.cite(needed, action)}, whose output it needs")

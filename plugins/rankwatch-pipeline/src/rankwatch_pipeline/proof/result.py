@@ -16,7 +16,7 @@ _MOST_RANKS = 8
 
 @dataclass(frozen=True)
 class Problem:
-    """Ranks and steps count from 0, as torch's do. Only a stage that is on no rank has neither."""
+    """One error or warning, at a rank and step that count from 0. Only a stage that is on no rank has neither."""
 
     rank: int | None
     step: int | None
@@ -32,7 +32,7 @@ class Problem:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """True if the schedule is valid. Its `str` is the report.
+    """The outcome of `check`. It is true if the schedule is valid, and its `str` is the report.
 
     if not (result := check(schedule)):
         print(result)
@@ -45,9 +45,11 @@ class Result:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no error."""
         return not self.errors
 
     def raise_if_invalid(self) -> None:
+        """Raise InvalidSchedule, with the report, if there is an error."""
         if self.errors:
             raise InvalidSchedule(str(self))
 
@@ -58,11 +60,13 @@ class Result:
         return {"format": FORMAT, "valid": self.ok, **sizes, "comms": self.schedule.has_comms, **problems}
 
     @property
-    def places(self) -> list[table.Place]:
+    def places(self) -> list[table.RankStep]:
+        """The rank and step of each error that has them."""
         return [(error.rank, error.step) for error in self.errors if error.rank is not None and error.step is not None]
 
     @property
     def findings(self) -> list[str]:
+        """A line for each error and warning."""
         return [*(f"error: {error}" for error in self.errors), *(f"warning: {warning}" for warning in self.warnings)]
 
     def __bool__(self) -> bool:

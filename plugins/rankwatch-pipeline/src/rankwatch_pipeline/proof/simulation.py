@@ -1,4 +1,4 @@
-"""Running all ranks in thought, to see whether some wait for each other in a cycle.
+"""Simulating all ranks, to see whether some wait for each other in a cycle.
 
 A send or a receive only posts. The action that needs the data waits, until the other rank has got to its send.
 """
@@ -17,7 +17,7 @@ from rankwatch_pipeline.schedule import Numbers
 
 
 class Waits(NamedTuple):
-    """In the order of the schedule. What is missing is not waited for: that is an error of its own."""
+    """Each action that waits for another rank, in the schedule's order. A missing action is not waited for."""
 
     consumer: Numbers
     provider: Numbers
@@ -26,21 +26,26 @@ class Waits(NamedTuple):
     """As the first two; but torch adds no send or receive inside an overlap, which so waits and provides as a whole."""
 
 
-class Run(NamedTuple):
+class Execution(NamedTuple):
+    """The outcome of simulating a schedule."""
+
     waits: Waits
     order: list[int]
     """The waits, each after all that had to end before it could."""
     cycles: list[list[int]]
 
 
-def simulate(layout: Layout) -> Run:
-    """A rank runs until it needs another, which then runs just as far as is needed. So each wait is looked at twice."""
+def simulate(layout: Layout) -> Execution:
+    """Order the waits, and find their cycles.
+
+    A rank runs until it needs another, which then runs just as far as is needed. So each wait is looked at twice.
+    """
     waits, ranks = _waits(layout), layout.schedule.ranks
     bounds = np.searchsorted(waits.held, layout.schedule.bounds).tolist()
     peers = layout.rank[waits.awaited].tolist()
     needs = np.searchsorted(waits.held, waits.awaited, side="right").tolist()
     at, goals, is_running = bounds[:-1], [0] * ranks, [False] * ranks
-    run = Run(waits, [], [])
+    run = Execution(waits, [], [])
     for root in range(ranks):
         chain, goals[root], is_running[root] = [root], bounds[root + 1], True
         while chain:
@@ -66,7 +71,8 @@ def simulate(layout: Layout) -> Run:
     return run
 
 
-def errors(layout: Layout, run: Run) -> Iterator[Problem]:
+def errors(layout: Layout, run: Execution) -> Iterator[Problem]:
+    """An error for each wait that is part of a cycle."""
     for cycle in run.cycles:
         blocked = {int(layout.rank[run.waits.consumer[wait]]): int(run.waits.consumer[wait]) for wait in cycle}
         members = numbers(blocked)
@@ -78,9 +84,9 @@ def errors(layout: Layout, run: Run) -> Iterator[Problem]:
 
 
 def _waits(layout: Layout) -> Waits:
-    all_of = layout.handovers
-    consumer, provider = all_of.consumer, all_of.send if layout.schedule.has_comms else all_of.producer
-    real = all_of.is_remote & (consumer != ABSENT) & (provider != ABSENT)
+    transfers = layout.transfers
+    consumer, provider = transfers.consumer, transfers.send if layout.schedule.has_comms else transfers.producer
+    real = transfers.is_remote & (consumer != ABSENT) & (provider != ABSENT)
     real &= layout.rank[consumer] != layout.rank[provider]
     order = np.flatnonzero(real)[np.argsort(consumer[real], kind="stable")]
     consumer, provider = consumer[order], provider[order]

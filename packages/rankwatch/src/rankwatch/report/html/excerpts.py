@@ -14,14 +14,16 @@ MOST_SITES = 8
 
 
 class Excerpt(NamedTuple):
+    """The lines of one file around sites that lie close together."""
+
     file: str
     sites: list[Site]
     lines: list[tuple[int, str, bool]]
     """Number, text, and whether it is a site. Empty where the file was not kept."""
 
 
-class Files:
-    """The sites' files, and those that the rules have read. A watcher reads only so many: leave it the rest."""
+class SourceLines:
+    """The lines of the sites' files, and of those that the rules have read. It uses no more of a watcher's quota."""
 
     def __init__(self, sources: Mapping[str, str], sites: Sequence[Site]) -> None:
         self._sources = sources
@@ -29,18 +31,20 @@ class Files:
         self._lines: dict[str, list[str]] = {}
 
     def lines(self, file: str) -> list[str]:
+        """A file's lines, or none where it was not kept."""
         if file not in self._lines:
             text = self._sources.get(file, "") if file in self._allowed else ""
             self._lines[file] = text.removesuffix("\n").split("\n") if text else []
         return self._lines[file]
 
     def line(self, frame: Frame) -> str:
+        """The text of a frame's line, or nothing."""
         lines = self.lines(frame.file)
         return lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else ""
 
 
-def build(sites: Sequence[Site], files: Files) -> list[Excerpt]:
-    """In the verdict's order. Sites that lie close together share an excerpt."""
+def build(sites: Sequence[Site], files: SourceLines) -> list[Excerpt]:
+    """The excerpts, in the verdict's order. Sites that lie close together share one."""
     near: list[list[Site]] = []
     for site in sites[:MOST_SITES]:
         for others in near:

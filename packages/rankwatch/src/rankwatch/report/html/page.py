@@ -15,7 +15,7 @@ from rankwatch.diagnose import wording
 from rankwatch.diagnose.gc_pause import gc_paused
 from rankwatch.report import terminal
 from rankwatch.report.html import excerpts, graph, grid, plot, stacks
-from rankwatch.report.html.scene import Scene
+from rankwatch.report.html.view import JobView
 from rankwatch.snapshot import Snapshot
 from rankwatch.verdict import Verdict
 
@@ -26,19 +26,20 @@ _WIDTHS = (600, 120, 24)
 
 @gc_paused()
 def render(verdict: Verdict, snapshot: Snapshot) -> str:
-    scene, files = Scene(verdict, snapshot), excerpts.Files(snapshot.sources, verdict.sites)
-    focus = grid.focus(scene)
+    """The page for a verdict, in fewer than `LARGEST` bytes."""
+    view, files = JobView(verdict, snapshot), excerpts.SourceLines(snapshot.sources, verdict.sites)
+    focus = grid.focus(view)
     parts = {
         "verdict": verdict,
         "snapshot": snapshot,
-        "calls": sorted(verdict.calls, key=lambda row: scene.culprits.isdisjoint(row.ranks)),
-        "culprits": scene.culprits,
-        "grids": [grid.aligned(scene, task) for task in focus],
-        "recent": grid.recent(scene),
-        "graph": graph.build(scene, focus[0] if focus and verdict.heading else None),
-        "stacks": stacks.build(scene, files),
+        "calls": sorted(verdict.calls, key=lambda row: view.culprits.isdisjoint(row.ranks)),
+        "culprits": view.culprits,
+        "grids": [grid.aligned(view, task) for task in focus],
+        "recent": grid.recent(view),
+        "graph": graph.build(view, focus[0] if focus and verdict.heading else None),
+        "stacks": stacks.build(view, files),
         "excerpts": excerpts.build(verdict.sites, files),
-        "plot": plot.build(scene),
+        "plot": plot.build(view),
     }
     for width in _WIDTHS:
         page = _template().render(parts, widest=width, is_cramped=width != _WIDTHS[0])

@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from rankwatch.diagnose import stragglers
-from rankwatch.report.html.scene import Scene
+from rankwatch.report.html.view import JobView
 from rankwatch.snapshot import RankState
 
 WIDTH, HALF = 960, 90
@@ -19,6 +19,8 @@ _SCALES = (0.1, 0.2, 0.5, 1.0)
 
 
 class Bar(NamedTuple):
+    """One bar, for one rank or a range of them."""
+
     x: float
     up: float
     down: float
@@ -29,6 +31,8 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Plot:
+    """The straggler plot, laid out."""
+
     bars: list[Bar]
     bar_width: float
     ranks_per_bar: int
@@ -43,12 +47,15 @@ def _has_a_run(state: RankState) -> bool:
     return bool(state.timings) or longest >= _FEWEST_CALLS
 
 
-def build(scene: Scene) -> Plot | None:
-    """A bar of many ranks rises as high as its worst, so that one slow rank in thousands is not averaged away."""
-    loads = stragglers.loads(scene.snapshot) if any(map(_has_a_run, scene.snapshot.ranks.values())) else {}
+def build(view: JobView) -> Plot | None:
+    """The plot, or None where too few calls were timed.
+
+    A bar of many ranks rises as high as its worst, so that one slow rank in thousands is not averaged away.
+    """
+    loads = stragglers.loads(view.snapshot) if any(map(_has_a_run, view.snapshot.ranks.values())) else {}
     if not loads:
         return None
-    size = max(scene.snapshot.size, max(loads) + 1)
+    size = max(view.snapshot.size, max(loads) + 1)
     each = 1 << (-(-size // _MOST_BARS) - 1).bit_length()
     count = -(-size // each)
     step = WIDTH / count
@@ -59,7 +66,7 @@ def build(scene: Scene) -> Plot | None:
     waits = {at: median(loads[rank].waits for rank in ranks) for at, ranks in bins.items()}
     peak = max(*waits.values(), *(load.causes for load in loads.values()))
     scale = next((scale for scale in _SCALES if peak <= scale), 1.0)
-    slow = {straggler.rank for straggler in scene.verdict.stragglers}
+    slow = {straggler.rank for straggler in view.verdict.stragglers}
     worst = {at: max(ranks, key=lambda rank: (rank in slow, loads[rank].causes)) for at, ranks in bins.items()}
     bars: list[Bar] = []
     for at, rank in sorted(worst.items(), key=lambda pair: -loads[pair[1]].causes):

@@ -11,6 +11,7 @@ RANKWATCH_API = 1
 
 @hookimpl
 def rankwatch_report(verdict: Verdict, snapshot: Snapshot) -> Report:
+    """Offer report.html."""
     from rankwatch.report.html import page
 
     return Report("report.html", page.render(verdict, snapshot))

@@ -22,54 +22,59 @@ _WIDEST_LIST = 28
 _SERIAL = re.compile(r"[0-9a-f]{12,}|[-_.:/]?\d+")
 
 
-class Who(NamedTuple):
-    """Some ranks, in words."""
+class RankLabel(NamedTuple):
+    """The label of a row or a box: its ranks in words."""
 
     name: str
     detail: str
     badge: str
 
 
-class Scene:
+class JobView:
+    """A verdict and its snapshot, with each rank's badge, state and unfinished calls worked out once."""
+
     def __init__(self, verdict: Verdict, snapshot: Snapshot) -> None:
         self.verdict, self.snapshot = verdict, snapshot
         self.culprits = frozenset(verdict.culprits)
         self.everyone = sorted({*snapshot.ranks, *range(snapshot.size)})
-        self.fronts = {rank: _fronts(state) for rank, state in snapshot.ranks.items()}
+        self.oldest_open = {rank: _oldest_open(state) for rank, state in snapshot.ranks.items()}
         """For each rank, the oldest call of each channel that has not got through."""
         self.queued = {
             id(task)
-            for rank, fronts in self.fronts.items()
-            for task in fronts[1:]
+            for rank, oldest_open in self.oldest_open.items()
+            for task in oldest_open[1:]
             if streams.ahead(snapshot, snapshot.ranks[rank], task)
         }
         """The ids of those that a device cannot start before another has ended."""
         hosts, silent = set(verdict.hosts), {rank for node in snapshot.silent for rank in node.ranks}
         self.badges = {rank: "suspect host" for rank, state in snapshot.ranks.items() if state.host in hosts}
         self.badges.update(dict.fromkeys(self.culprits, "culprit"))
+        self.waiting = {rank for rank, state in snapshot.ranks.items() if verdict.is_fault and self._waits(state)}
+        """The ranks that are alive, fully recorded and in a call."""
         self.states = {rank: self._state(rank, silent) for rank in self.everyone}
         self._is_user: dict[str, bool] = {}
         self._library_lines: dict[Stack, str] = {}
         self.where = per_object(self._where)
 
     def role(self, rank: int, most_alone: int = _MOST_ALONE) -> tuple[str, int, str]:
-        """Ranks are shown together only if this is equal."""
+        """A rank's badge and state, as a key: ranks are shown together only if it is equal."""
         alone = rank in self.culprits and len(self.culprits) <= most_alone
         return self.badges.get(rank, ""), rank if alone else -1, self.states.get(rank, "not seen")
 
-    def who(self, ranks: Collection[int]) -> Who:
+    def label(self, ranks: Collection[int]) -> RankLabel:
+        """The label for ranks that are shown together."""
         first = next(iter(ranks))
         badge = self.badges.get(first, "")
         if len(ranks) == 1:
             state = self.snapshot.ranks.get(first)
             process = (state.host, state.pid and f"pid {state.pid}") if state else ()
-            return Who(f"rank {first}", ", ".join(part for part in process if part), badge)
+            return RankLabel(f"rank {first}", ", ".join(part for part in process if part), badge)
         if len(ranks) <= 4 and len(listed := numbers(ranks)) <= 10:
-            return Who(f"ranks {listed}", "", badge)
-        return Who(f"{len(ranks):,} ranks", _brief(numbers(ranks)), badge)
+            return RankLabel(f"ranks {listed}", "", badge)
+        return RankLabel(f"{len(ranks):,} ranks", _brief(numbers(ranks)), badge)
 
     def _where(self, stack: Stack) -> str:
-        """`wording.where`, at a price that a hundred thousand tasks can pay."""
+        """`wording.where`, fast enough for a hundred thousand tasks."""
         for frame in reversed(stack):
             if frame.file not in self._is_user:
                 self._is_user[frame.file] = frame.is_user
@@ -79,13 +84,17 @@ class Scene:
             line = self._library_lines[stack] = wording.where(stack)
         return line
 
+    def _waits(self, state: RankState) -> bool:
+        is_running = state.complete and not state.ending and not state.stopped
+        return is_running and any(task.is_open or task.blocked for task in self.oldest_open[state.rank])
+
     def _state(self, rank: int, silent: Collection[int]) -> str:
         state = self.snapshot.ranks.get(rank)
         if state is None:
             return "its watcher fell silent" if rank in silent else "not seen"
         if ending := state.ending:
-            if ending.raised and ending.raised.type != "SystemExit":
-                return f"raised {ending.raised.type}"
+            if ending.error:
+                return f"raised {ending.error.type}"
             if ending.signal or ending.vanished:
                 return f"ended by {ending.signal}" if ending.signal else "vanished"
             return f"exited with code {ending.exit_code}" if ending.exit_code else "exited"
@@ -93,11 +102,11 @@ class Scene:
             return "stopped" if state.stopped else "journal incomplete"
         if not self.verdict.is_fault:
             return "running"
-        return "waiting" if any(task.is_open or task.blocked for task in self.fronts[rank]) else "in no call"
+        return "waiting" if rank in self.waiting else "in no call"
 
     def stuck(self, rank: int) -> list[CommTask]:
-        """The fronts that the rank itself waits for."""
-        return [task for task in self.fronts.get(rank, ()) if id(task) not in self.queued]
+        """The oldest unfinished calls of a rank that are not queued behind another."""
+        return [task for task in self.oldest_open.get(rank, ()) if id(task) not in self.queued]
 
 
 def _brief(listed: str) -> str:
@@ -105,7 +114,7 @@ def _brief(listed: str) -> str:
     return listed if len(listed) <= _WIDEST_LIST else listed[: _WIDEST_LIST - 3].rpartition(", ")[0] + ", ..."
 
 
-def _fronts(state: RankState) -> list[CommTask]:
+def _oldest_open(state: RankState) -> list[CommTask]:
     history = state.history
     failed = history.failed[:1] if history.failed and not history.has_recovered else ()
     found: dict[Channel | None, CommTask] = {}
@@ -116,7 +125,7 @@ def _fronts(state: RankState) -> list[CommTask]:
     return list(found.values())
 
 
-def parties(task: CommTask) -> tuple[int, ...]:
+def channel_ranks(task: CommTask) -> tuple[int, ...]:
     """The ranks of a task's channel, without the copy that `peers` makes."""
     if task.is_message:
         return tuple(sorted({task.rank, task.peer} - {ANY}))
@@ -124,7 +133,7 @@ def parties(task: CommTask) -> tuple[int, ...]:
 
 
 def kind_of(group: GroupInfo | None) -> str:
-    """Equal for groups that do the same work in different parts of a job, such as all tensor-parallel ones."""
+    """A group's name without its numbers: equal for groups that do the same work, as all tensor-parallel ones."""
     return _kind(group.description or group.name, len(group.members)) if group else ""
 
 

@@ -27,7 +27,7 @@ _SETTINGS: dict[str, Callable[[Plan], object]] = {
 
 
 def disagreements(members: Sequence[Position], iteration: int | None) -> list[str]:
-    """Among the ranks that are in one iteration. In another they may rightly run another."""
+    """A sentence for each setting on which the ranks of one iteration differ. Another may rightly have others."""
     plans = [(one.rank, one.plan) for one in members if one.plan and one.iteration == iteration]
     lines = []
     for what, describe in _SETTINGS.items():
@@ -41,7 +41,7 @@ def disagreements(members: Sequence[Position], iteration: int | None) -> list[st
 
 
 def errors(members: Sequence[Position]) -> tuple[Problem, ...]:
-    """Only where every rank is known to run a list of actions, in the same iteration."""
+    """The checker's errors, where every rank is known to run a list of actions in the same iteration."""
     plans = tuple(
         one.plan for one in members if one.plan and one.plan.is_program and one.iteration == members[0].iteration
     )

@@ -9,7 +9,7 @@ from itertools import chain
 from rankwatch import Explanation, Snapshot, State, Verdict
 from rankwatch.text import ranks
 from rankwatch_pipeline import table
-from rankwatch_pipeline.explain import flaws, wording
+from rankwatch_pipeline.explain import plan_errors, wording
 from rankwatch_pipeline.explain.positions import Position, position, was_caught
 from rankwatch_pipeline.plan import TOPIC
 
@@ -21,23 +21,24 @@ _REACH = 3
 
 
 def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
-    if not (anchor := _anchor(verdict, snapshot)) or not (plan := anchor.plan):
+    """Where in its pipeline's schedule a fault lies, or None if it has nothing to do with one."""
+    if not (reference := _reference(verdict, snapshot)) or not (plan := reference.plan):
         return None
-    members = [position(snapshot, rank) for rank in anchor.pipeline]
-    members = [Position(m.rank, "elsewhere") if m.plan and m.pipeline != anchor.pipeline else m for m in members]
+    members = [position(snapshot, rank) for rank in reference.pipeline]
+    members = [Position(m.rank, "elsewhere") if m.plan and m.pipeline != reference.pipeline else m for m in members]
     blamed = frozenset(verdict.culprits)
     culprits = sorted((one for one in members if one.rank in blamed), key=lambda one: not one.is_inside)
-    focus = culprits[0] if culprits else anchor
-    differences = flaws.disagreements(members, anchor.iteration)
-    errors = () if differences else flaws.errors(members)
+    focus = culprits[0] if culprits else reference
+    differences = plan_errors.disagreements(members, reference.iteration)
+    errors = () if differences else plan_errors.errors(members)
     sizes = f"{plan.stages:,} stages, {plan.microbatches:,} microbatches"
-    lines = [f"{plan.schedule} on {ranks(anchor.pipeline)}, iteration {anchor.iteration:,}: {sizes}."]
-    lines += [wording.sentence(snapshot, one) for one in culprits[:_MOST_SENTENCES] or [anchor]]
+    lines = [f"{plan.schedule} on {ranks(reference.pipeline)}, iteration {reference.iteration:,}: {sizes}."]
+    lines += [wording.sentence(snapshot, one) for one in culprits[:_MOST_SENTENCES] or [reference]]
     is_over = all(not one.is_inside or was_caught(snapshot, one) for one in members)
     lines += ["Every rank has left the schedule since, so the fault may lie elsewhere."] * is_over
     lines += differences
     if errors:
-        own_numbers = "" if anchor.pipeline == tuple(range(len(members))) else ", by ranks within the pipeline"
+        own_numbers = "" if reference.pipeline == tuple(range(len(members))) else ", by ranks within the pipeline"
         lines.append(f"The schedule itself has {len(errors):,} error{'s' * (len(errors) > 1)}{own_numbers}:")
         lines += [f"- {error}" for error in errors[:_MOST_ERRORS_SHOWN]]
     lines.append("Each rank's place (! a culprit, > another rank):")
@@ -51,10 +52,10 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Explanation | None:
         "errors": [asdict(error) for error in errors[:_MOST_ERRORS]],
     }
     brief = wording.brief(plan.schedule, focus) if (culprits or not blamed) and not is_over else ""
-    return Explanation(TOPIC, brief, tuple(lines), *_table(members, focus, anchor, blamed), facts)
+    return Explanation(TOPIC, brief, tuple(lines), *_table(members, focus, reference, blamed), facts)
 
 
-def _anchor(verdict: Verdict, snapshot: Snapshot) -> Position | None:
+def _reference(verdict: Verdict, snapshot: Snapshot) -> Position | None:
     """A rank in the middle of a schedule: a culprit, or one of a culprit's pipeline, or one that waits.
 
     There is none where the fault has nothing to do with a pipeline.
@@ -81,13 +82,13 @@ def _is_past(snapshot: Snapshot, at: Position) -> bool:
     return any(task.state is State.FINISHED for task in later)
 
 
-def _table(members: Sequence[Position], focus: Position, anchor: Position, blamed: frozenset[int]) -> table.Table:
+def _table(members: Sequence[Position], focus: Position, reference: Position, blamed: frozenset[int]) -> table.Table:
     centre = next(index for index, one in enumerate(members) if one.rank == focus.rank)
     nearest = sorted(range(len(members)), key=lambda index: abs(index - centre))[:_MOST_COLUMNS]
     shown = [members[index] for index in sorted(nearest)]
     placed = [replace(one, step=0) if one.state == "preparing" else one for one in shown if one.cells]
     places = [(one.rank, one.step) for one in placed if one.step is not None]
-    middle = next((step for one in (focus, anchor) for rank, step in places if rank == one.rank), 0)
+    middle = next((step for one in (focus, reference) for rank, step in places if rank == one.rank), 0)
     steps = table.around([middle], _REACH, max(len(one.cells) for one in shown)) | {step for _, step in places}
     marks = ([place for place in places if (place[0] in blamed) == is_blamed] for is_blamed in (False, True))
     rows, marked, at_fault = table.build({one.rank: one.cells for one in shown}, steps, *marks)
