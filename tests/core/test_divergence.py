@@ -3,8 +3,8 @@
 import ast
 
 import pytest
+from snapshots import FILE, stack
 
-from rankwatch import Frame
 from rankwatch.diagnose import conditions, divergence
 from rankwatch.diagnose.messages.divergence import sites as sites_of
 
@@ -44,12 +44,6 @@ def epochs():
 NAMES = {n: line.partition("# ")[2] for n, line in enumerate(CODE.splitlines(), 1)}
 
 
-def stack(names):
-    functions = ast.parse(CODE).body
-    lines = [next(n for n in NAMES if NAMES[n] == name) for name in names.split()]
-    return tuple(Frame("/job/a.py", n, next(f.name for f in functions if f.end_lineno >= n)) for n in lines)
-
-
 @pytest.mark.parametrize(
     ("mine", "theirs", "shift", "kind", "sites"),
     [
@@ -62,7 +56,7 @@ def stack(names):
     ids=["past a helper's guards", "the test of the rank", "through a decorator", "a batch fewer", "a batch more"],
 )
 def test_deciding_line_is_among_the_first_three(mine, theirs, shift, kind, sites):
-    why = divergence.between({"/job/a.py": CODE}, 0, stack(mine), stack(theirs), shift)
+    why = divergence.between({FILE: CODE}, 0, stack(CODE, mine), stack(CODE, theirs), shift)
     assert (why.kind, " ".join(NAMES[site.line] for site in sites_of(why)[:3])) == (kind, sites)
 
 
