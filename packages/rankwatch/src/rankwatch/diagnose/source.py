@@ -63,13 +63,13 @@ def _holds(node: ast.AST, line: int) -> bool:
     return getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0)
 
 
-def _ancestors(sources: Mapping[str, str], frame: Frame) -> list[ast.AST]:
+def _ancestors(text: str, line: int) -> list[ast.AST]:
     """The nodes around a line, from its function inwards."""
-    node = _parse(sources.get(frame.file, ""))
+    node = _parse(text)
     chain: list[ast.AST] = []
     while node:
         chain = [node] if isinstance(node, _FUNCTIONS) else [*chain, node]
-        node = next((child for child in ast.iter_child_nodes(node) if _holds(child, frame.line)), None)
+        node = next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None)
     return chain
 
 
@@ -80,7 +80,7 @@ def guards(sources: Mapping[str, str], frame: Frame) -> list[Guard]:
         return Guard(kind, Frame(frame.file, line, frame.function), branch, test)
 
     found = []
-    chain = _ancestors(sources, frame)
+    chain = _ancestors(sources.get(frame.file, ""), frame.line)
     for node, child in pairwise(chain):
         if isinstance(node, ast.If) and child is not node.test and not conditions.is_uniform(node.test):
             found.append(guard("condition", node.lineno, int(child in node.orelse), node.test))
@@ -95,23 +95,29 @@ def guards(sources: Mapping[str, str], frame: Frame) -> list[Guard]:
 
 def escapes(sources: Mapping[str, str], frame: Frame) -> list[Frame]:
     """The nearest jump that leads past a line, then the condition or handler that takes it."""
-    chain = _ancestors(sources, frame)
+    return [Frame(frame.file, line, frame.function) for line in _escape_lines(sources.get(frame.file, ""), frame.line)]
+
+
+@functools.lru_cache(maxsize=64)
+def _escape_lines(text: str, line: int) -> tuple[int, ...]:
+    """Cached, as it walks a whole function, and a fault is diagnosed again several times a second while it stands."""
+    chain = _ancestors(text, line)
     loops = [node for node in chain if isinstance(node, _LOOPS)]
     found = []
     for jump, decider, loop in _jumps(chain[0], None, None) if chain else ():
         leaves = isinstance(jump, (ast.Return, ast.Raise)) or loop in loops
         repeats = not isinstance(jump, ast.Continue) and any(_holds(outer, jump.lineno) for outer in loops)
         caught = isinstance(decider, ast.ExceptHandler)
-        if decider and leaves and jump.lineno != frame.line and (jump.lineno < frame.line or repeats or caught):
-            found.append((jump.lineno > frame.line, abs(frame.line - jump.lineno), jump.lineno, decider.lineno))
+        if decider and leaves and jump.lineno != line and (jump.lineno < line or repeats or caught):
+            found.append((jump.lineno > line, abs(line - jump.lineno), jump.lineno, decider.lineno))
     if found:
-        return [Frame(frame.file, line, frame.function) for line in dict.fromkeys(min(found)[2:])]
+        return tuple(dict.fromkeys(min(found)[2:]))
     for node, child in reversed(list(pairwise(chain))):
         if isinstance(node, ast.Try) and child in node.body:
             for handler in node.handlers:
                 if not isinstance(handler.body[-1], ast.Raise):
-                    return [Frame(frame.file, handler.lineno, frame.function)]
-    return []
+                    return (handler.lineno,)
+    return ()
 
 
 def bare_exits(sources: Mapping[str, str], file: str) -> list[Frame]:
