@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from rankwatch.backend import Offer
-from rankwatch.comm import catalog
+from rankwatch.comm import registry
 from rankwatch.diagnose import engine
 from rankwatch.journal.spool import warn
 from rankwatch.plugins import IN_RANKS, TOOLS, Plugins
@@ -37,7 +37,7 @@ def examine(path: Path) -> tuple[Verdict, Snapshot]:
 
 def offer(backend: str | None) -> Offer:
     """The backend that `rankwatch.init` would choose, without importing its framework. It raises BackendNotFound."""
-    return catalog.choose(_plugins(IN_RANKS), backend)
+    return registry.choose(_plugins(IN_RANKS), backend)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import click
 
 from rankwatch.backend import COMPLEX, DTYPES, FLOATS, INTEGERS, OPS, REDUCE_OPS, Support
 from rankwatch.cli import console
-from rankwatch.comm import catalog
+from rankwatch.comm import registry
 from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.text import printable
@@ -25,12 +25,12 @@ _FAMILIES = {"integers": INTEGERS, "floats": FLOATS, "complex": COMPLEX}
 @click.option("--markdown", is_flag=True, help="Print it as a Markdown table.")
 def backends(names: tuple[str, ...], as_json: bool, markdown: bool) -> None:
     """Show what the installed backends, or the named ones, support."""
-    offers = catalog.offers(Plugins(IN_RANKS, console.warn).load())
+    offers = registry.offers(Plugins(IN_RANKS, console.warn).load())
     if unknown := set(names) - {offer.name for offer in offers}:
         installed = ", ".join(offer.name for offer in offers) or "none"
         raise click.UsageError(f"No backend is called {', '.join(sorted(unknown))}. Installed backends: {installed}.")
     found = [(offer, support) for offer in offers if offer.name in names or not names for support in offer.support]
-    rows = [(catalog.title(offer, support), _cells(support)) for offer, support in found]
+    rows = [(registry.title(offer, support), _cells(support)) for offer, support in found]
     if as_json:
         entries = [{"backend": offer.name, **vars(support)} for offer, support in found]
         lines = json.dumps({"format": 1, "backends": entries}, indent=2, default=sorted).splitlines()
