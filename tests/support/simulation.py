@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from unittest import mock
 
 from rankwatch import Call, CommTimeout, Ending, State
+from rankwatch.journal import spool
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import IN_RANKS, TOOLS, Plugins
 from rankwatch.record import Recorder, threads
@@ -188,7 +189,10 @@ class Simulation:
                 rank.later.remove(entry)
                 self._moved |= all([*entry[2]])
         if (everything or choice > 0.85) and not rank.ending:
-            with mock.patch.object(threads, "free_threads", lambda _: sum(by == "thread" for by, *_ in rank.later)):
+            with (
+                mock.patch.object(threads, "free_threads", lambda _: sum(by == "thread" for by, *_ in rank.later)),
+                mock.patch.object(spool, "watcher_was_killed", lambda _: False),  # there is none, and looking is slow
+            ):
                 rank.recorder.monitor.tick()
         if everything or 0.3 <= choice <= 0.85:
             self._moved |= next(rank.actions, False)
