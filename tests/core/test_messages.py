@@ -7,6 +7,7 @@ import pytest
 from snapshots import blocked, done, group, rank, snapshot, stack, world
 
 from rankwatch import Channel, Ending, Frame, GroupInfo, Head, Raised, SilentNode, State, ThreadStack
+from rankwatch.diagnose import wording
 from rankwatch.tools import judge, render_json
 from rankwatch.verdict import CallId
 
@@ -151,3 +152,14 @@ def test_verdict_identifies_the_call_of_its_heading_and_stores_only_the_heading(
     verdict = judge(job(gradients(4, 4), gradients(4, 4), gradients(4, 5)))
     assert (verdict.heading, verdict.call_id) == ("group default (3 ranks), call 2", CallId(DEFAULT.key, 2))
     assert render_json(verdict) == render_json(replace(verdict, call_id=None))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        (done("send", dtype="float32", count=8, peer=1, tag=3), "send float32[8]"),
+        (done("reduce", dtype="float32", count=8, reduce_op="sum", root=1), "reduce float32[8] sum"),
+    ],
+)
+def test_kind_of_a_call_leaves_out_what_differs_between_ranks_that_do_the_same(call, kind):
+    assert wording.call_kind(job(rank(call), rank()).ranks[0].tasks[0]) == kind

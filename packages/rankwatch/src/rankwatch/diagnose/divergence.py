@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rankwatch.diagnose import conditions, source
-from rankwatch.diagnose.source import Guard
+from rankwatch.diagnose.source import GuardStatement
 from rankwatch.stack import Frame, Stack, innermost, readable
 
 DivergenceKind = Literal["added", "skipped", "overran", "branched", "differs"]
@@ -40,7 +40,7 @@ class Branch:
     """One side's way to its call, from the function in which the two stacks diverge."""
 
     frames: Stack
-    guards: list[Guard]
+    guards: list[GuardStatement]
     """Those that the other side is not under."""
     can_return_early: bool
     """A function that only this side is in can return before the call."""
@@ -48,7 +48,7 @@ class Branch:
     """The same, counting the function that both sides are in."""
 
     @property
-    def conditions(self) -> list[Guard]:
+    def conditions(self) -> list[GuardStatement]:
         """Its guards other than loops."""
         return [guard for guard in self.guards if guard.kind != "loop"]
 
@@ -174,7 +174,7 @@ def _deciders(sources: Mapping[str, str], branch: Branch, kind: DivergenceKind) 
     return ("loop", [branch.guards[0].frame]) if branch.guards else ("unknown", [])
 
 
-def _rank_conditions(branch: Branch) -> list[Guard]:
+def _rank_conditions(branch: Branch) -> list[GuardStatement]:
     return [guard for guard in branch.conditions if guard.test and conditions.mentions_rank(guard.test)]
 
 

@@ -27,7 +27,7 @@ _MOST_LINES = 5
 
 
 @dataclass(frozen=True)
-class Guard:
+class GuardStatement:
     """A statement that decides whether, or how often, a line runs."""
 
     kind: GuardKind
@@ -73,11 +73,11 @@ def _ancestors(text: str, line: int) -> list[ast.AST]:
     return chain
 
 
-def guards(sources: Mapping[str, str], frame: Frame) -> list[Guard]:
+def guards(sources: Mapping[str, str], frame: Frame) -> list[GuardStatement]:
     """The conditions, loops and handlers around a line within its function, outermost first."""
 
-    def guard(kind: GuardKind, line: int, branch: int = 0, test: ast.expr | None = None) -> Guard:
-        return Guard(kind, Frame(frame.file, line, frame.function), branch, test)
+    def guard(kind: GuardKind, line: int, branch: int = 0, test: ast.expr | None = None) -> GuardStatement:
+        return GuardStatement(kind, Frame(frame.file, line, frame.function), branch, test)
 
     found = []
     chain = _ancestors(sources.get(frame.file, ""), frame.line)
