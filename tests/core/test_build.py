@@ -11,13 +11,13 @@ from watched import HASTY, RANKWATCH, assert_healthy, rankwatch, watch
 
 from rankwatch.watch import builder
 
-SAYS_WHICH = toys.HEALTHY + "print('compiled' if 'rankwatch_ledger' in open('/proc/self/maps').read() else 'python')\n"
+SAYS_WHICH = toys.HEALTHY + "print('compiled' if 'rankwatch_writer' in open('/proc/self/maps').read() else 'python')\n"
 SWITCHES = f"""{SAYS_WHICH}
 from rankwatch.record import attach
 while not os.path.exists("over"):
     time.sleep(0.02)
     toy.collective("all_reduce")
-    if type(attach.recorder.journal.writer).__module__ == "rankwatch_ledger":
+    if type(attach.recorder.journal.writer).__module__ == "rankwatch_writer":
         open(f"switched-{{toy.rank}}", "w").close()
     if toy.rank == 0 and os.path.exists("switched-0") and os.path.exists("switched-1"):
         open("over", "w").close()
@@ -64,7 +64,7 @@ def test_many_builders_compile_once_and_a_damaged_build_is_never_loaded(tmp_path
     assert recorder() == ("python", "it is not built yet; run `rankwatch build`") and served(tmp_path) == "python"
     builders = [subprocess.Popen([*RANKWATCH, "build"], stdout=subprocess.PIPE, text=True) for _ in range(3)]
     said = sorted(builder.communicate(timeout=120)[0].split(" built")[0] for builder in builders)
-    assert said == ["rankwatch_ledger is now", *["rankwatch_ledger was already"] * 2]
+    assert said == ["rankwatch_writer is now", *["rankwatch_writer was already"] * 2]
     assert compiles.read_text() == "\n" and recorder()[0] == served(tmp_path) == "compiled"
 
     monkeypatch.setenv("RANKWATCH_RECORDER", "python")
@@ -93,7 +93,7 @@ def test_watcher_builds_nothing_where_memory_is_short(tmp_path, monkeypatch):
         folder.mkdir(exist_ok=True)
         for name, size in (("max", 5), ("limit_in_bytes", 5), ("current", 3), ("usage_in_bytes", 3)):
             (folder / f"memory.{name}").write_text(f"{size << 30}\n")
-    (tmp_path / "one.build").write_text(f"rankwatch_ledger\n{sys.executable}")
+    (tmp_path / "one.build").write_text(f"rankwatch_writer\n{sys.executable}")
     monkeypatch.setattr(builder, "_CGROUPS", tmp_path)
     monkeypatch.setattr(builder, "_PERIOD", 0)
     monkeypatch.setattr(builder.Builder, "_start", lambda *_: pytest.fail("it started the compiler"))
@@ -117,7 +117,7 @@ def test_build_that_fails_says_why_and_the_watcher_does_not_repeat_it(
     assert result.returncode == 1 and words in result.stderr and logged in log.read_text()
     assert recorder() == ("python", f"building it failed; see {log}") and not list(cache.glob("*.so"))
     subprocess.run(
-        [sys.executable, "-m", "rankwatch.record.compiled.build", "rankwatch_ledger"], check=True, timeout=60
+        [sys.executable, "-m", "rankwatch.record.compiled.build", "rankwatch_writer"], check=True, timeout=60
     )
     assert compiles.read_text() == "\n"
 

@@ -11,8 +11,8 @@ from watched import KILL, assert_healthy, watch
 
 from rankwatch import Call, State
 from rankwatch_paddle import plugin, private
-from rankwatch_paddle.record import calls
-from rankwatch_paddle.record.reducer import Buckets
+from rankwatch_paddle.record import ops
+from rankwatch_paddle.record.ddp import Buckets
 
 _SENDS_NOTHING = {"name", "rank", "size", "eager_connect", "eager_connect_ring_exchange", "erase_stream"}
 _SENDS_NOTHING |= {"shutdown", "restart", private.START_BATCH, private.END_BATCH}
@@ -47,22 +47,22 @@ def test_each_call_is_recorded_once_at_the_users_line(tmp_path):
     assert all(any(frame.file.endswith("healthy.py") for frame in task.stack) for task in tasks)
 
 
-def test_every_method_of_a_process_group_has_a_spelling():
+def test_every_method_of_a_process_group_has_a_schema():
     methods = {name for name in vars(private.core.ProcessGroup) if not name.startswith(("__", "_pybind"))}
-    assert methods - _SENDS_NOTHING == calls.METHODS.keys()
+    assert methods - _SENDS_NOTHING == ops.METHODS.keys()
 
 
-@pytest.mark.parametrize("name", calls.METHODS)
-def test_spelling_matches_an_overload(name):
+@pytest.mark.parametrize("name", ops.METHODS)
+def test_schema_matches_an_overload(name):
     overloads = re.findall(rf"{name}\(self: [\w.]+(.*)\) ->", getattr(private.core.ProcessGroup, name).__doc__)
     signatures = [[_ALIASES.get(word, word) for word in re.findall(r", (\w+): ", overload)] for overload in overloads]
-    wanted = calls.METHODS[name].parameters.split()
+    wanted = ops.METHODS[name].parameters.split()
     assert wanted in [parameters[: len(wanted)] for parameters in signatures]
 
 
 def test_cpp_ops_are_where_they_are_looked_for():
     current, older = private.operators()
-    assert calls.OPERATORS.keys() <= vars(current).keys() and calls.OLDER_OPERATORS.keys() & vars(older).keys()
+    assert ops.OPERATORS.keys() <= vars(current).keys() and ops.OLDER_OPERATORS.keys() & vars(older).keys()
 
 
 def test_search_for_unused_parameters_keeps_no_graph_alive():
@@ -107,7 +107,7 @@ def test_part_of_a_tensor_shares_its_memory():
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        ("paddle.__version__ = '4.0.0'", "Paddle 4.0.0 is not supported"),
+        ("paddle.__version__ = '4.0.0'", "paddle 4.0.0 is too new"),
         ("del paddle.base.core.ProcessGroup._start_coalescing", "_start_coalescing"),
     ],
 )
@@ -128,11 +128,9 @@ def test_adapter_requires_no_framework():
 
 
 def test_calls_that_differ_in_dtype_size_or_op_alone_are_not_taken_for_each_other():
-    from rankwatch_paddle.record.calls import outline
-
-    ops = paddle.base.core.ReduceOp
+    reduce = paddle.base.core.ReduceOp
     kinds = [
-        (dtype, size, op) for dtype in ("float32", "int32", "int64") for size in (1, 2) for op in (ops.SUM, ops.MAX)
+        (dtype, size, op) for dtype in ("float32", "int32", "int64") for size in (1, 2) for op in (reduce.SUM, reduce.MAX)
     ]
-    first, again = ([outline((paddle.zeros([size], dtype), op, True)) for dtype, size, op in kinds] for _ in range(2))
+    first, again = ([ops.cache_key((paddle.zeros([size], dtype), op, True)) for dtype, size, op in kinds] for _ in range(2))
     assert first == again and len(set(first)) == len(kinds)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from watched import forked, tasks_of, watch
 
-from rankwatch_torch import versions
+from rankwatch import Versions
 
 JOINS = """
 import torch.distributed as dist
@@ -33,11 +33,11 @@ def test_unknown_op_is_an_opaque_call_with_one_warning(tmp_path, each_recorder):
 
 @pytest.mark.parametrize(
     ("supported", "said", "cause"),
-    [("OLDEST = NEWEST = (99, 0)", "is too old", "unknown"), ("OLDEST = NEWEST = (1, 0)", "is too new", "none")],
+    [((99, 0), "is too old", "unknown"), ((1, 0), "is too new", "none")],
 )
 def test_unsupported_release_gets_one_line_from_all_ranks(tmp_path, supported, said, cause):
     (tmp_path / "sitecustomize.py").write_text(
-        f"from rankwatch_torch import versions\nexec({supported!r}, vars(versions))"
+        f"from rankwatch_torch import VERSIONS\nvars(VERSIONS).update(oldest={supported}, newest={supported})"
     )
     (tmp_path / "job.py").write_text(
         "import torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()"
@@ -51,4 +51,4 @@ def test_unsupported_release_gets_one_line_from_all_ranks(tmp_path, supported, s
     ("version", "parsed"), [("2.9.0a0+50eac811a6.nv25.09", (2, 9)), ("2.16.0.dev20260901+cu130", (2, 16))]
 )
 def test_version_of_a_vendors_build_is_read(version, parsed):
-    assert versions.parse(version) == parsed
+    assert Versions.parse(version) == parsed

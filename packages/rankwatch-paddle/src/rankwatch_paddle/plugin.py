@@ -7,7 +7,7 @@ import contextlib
 from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recorder
-from rankwatch_paddle import errors
+from rankwatch_paddle import ADAPTER, errors
 from rankwatch_paddle.backend.support import SUPPORT
 
 RANKWATCH_API = 1
@@ -17,7 +17,7 @@ _installed = contextlib.ExitStack()
 
 @hookimpl
 def rankwatch_adapter() -> Adapter:
-    return Adapter("paddle", "paddle")
+    return ADAPTER
 
 
 @hookimpl
@@ -33,9 +33,9 @@ def rankwatch_backend() -> Offer:
 @hookimpl
 def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
     if framework == "paddle":
-        from rankwatch_paddle.record import instrument
+        from rankwatch_paddle.record import install
 
-        instrument.install(recorder, _installed)
+        install.install(recorder, _installed)
 
 
 @hookimpl

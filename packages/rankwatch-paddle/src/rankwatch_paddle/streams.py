@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 
-from rankwatch.record import After, Patches, Recorder, Streams, device, ignoring
+from rankwatch.record import After, Patches, Recorder, Streams, ignoring
+from rankwatch.record import device as devices
 from rankwatch_paddle import private
 
 _BLOCKING_WAIT = "FLAGS_nccl_blocking_wait"
+_NO_CHANGE = contextlib.nullcontext()
 
 
 def _current_stream() -> Any:
@@ -20,13 +23,13 @@ def _current_stream() -> Any:
     return paddle.device.current_stream("gpu")
 
 
-def current() -> int:
+def current(device: Any = None) -> int:
     """The recorder's number for the current stream."""
     return _number(_current_stream())
 
 
 def _number(stream: Any) -> int:
-    return device.stream_id(int(stream.stream_base.cuda_stream), stream.device.get_device_id())
+    return devices.stream_id(int(stream.stream_base.cuda_stream), stream.device.get_device_id())
 
 
 def waits_block() -> bool:
@@ -65,11 +68,17 @@ def _on_a_gpu(stream: Any, tell: Callable[[int], None]) -> After:
     return after
 
 
+def on_device(device: Any) -> contextlib.AbstractContextManager[object]:
+    """A context in which the process's one GPU is current, as it always is."""
+    return _NO_CHANGE
+
+
 def capturing() -> bool:
+    """Whether a CUDA graph is being captured."""
     return bool(private.core.is_cuda_graph_capturing())
 
 
-class Mark(device.Mark):
+class Mark(devices.Mark):
     """A point on the current stream."""
 
     def __init__(self) -> None:
@@ -87,7 +96,7 @@ class Mark(device.Mark):
         _current_stream().wait_event(self._event)
 
 
-class TaskEnd(device.Mark):
+class TaskEnd(devices.Mark):
     """The end of an asynchronous call, on its communicator's stream. Paddle's task holds no tensor."""
 
     def __init__(self, task: Any) -> None:

@@ -7,7 +7,7 @@ import contextlib
 from rankwatch import Adapter, hookimpl
 from rankwatch.backend import Backend, Offer
 from rankwatch.record import Recipe, Recorder
-from rankwatch_torch import errors
+from rankwatch_torch import ADAPTER, errors
 from rankwatch_torch.backend.support import SUPPORT
 
 RANKWATCH_API = 1
@@ -17,7 +17,7 @@ _installed = contextlib.ExitStack()
 
 @hookimpl
 def rankwatch_adapter() -> Adapter:
-    return Adapter("torch", "torch.distributed.distributed_c10d")
+    return ADAPTER
 
 
 @hookimpl
@@ -33,12 +33,9 @@ def rankwatch_backend() -> Offer:
 @hookimpl
 def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
     if framework == "torch":
-        from rankwatch_torch import versions
+        from rankwatch_torch.record import install
 
-        if versions.check(recorder.warn):
-            from rankwatch_torch.record import install
-
-            install.install(recorder, _installed)
+        install.install(recorder, _installed)
 
 
 @hookimpl

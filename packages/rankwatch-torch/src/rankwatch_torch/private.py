@@ -24,7 +24,7 @@ START_ESTIMATE = "_start_time_estimate"
 END_ESTIMATE = "_end_time_estimate"
 FUNCTIONAL = "_c10d_functional"
 WAIT_OPS = ("wait_tensor", "wait_tensors")
-BATCH_OP = "batch_p2p_ops"
+BATCH_OPS = ("batch_p2p_ops",)
 EAGER_CONNECT = "eager_connect_single_device"
 START_GROUP = "_group_start"
 END_GROUP = "_group_end"
@@ -189,8 +189,9 @@ def op_arguments(namespace: str) -> dict[str, list[str]]:
     return found
 
 
-def has_op(namespace: str, name: str) -> bool:
-    return hasattr(getattr(torch.ops, namespace), name)
+def functional_ops(names: Sequence[str]) -> list[str]:
+    """Those of these functional ops that this release has."""
+    return [name for name in names if hasattr(getattr(torch.ops, FUNCTIONAL), name)]
 
 
 def _overload(namespace: str, name: str) -> Any:

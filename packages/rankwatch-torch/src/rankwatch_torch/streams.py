@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -12,10 +13,11 @@ from rankwatch.record import device as devices
 from rankwatch_torch import private
 
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_NO_CHANGE = contextlib.nullcontext()
 
 
 def is_nccl(backend: str) -> bool:
-    """ROCm's RCCL goes by the same name, and forks of NCCL by a longer one."""
+    """Whether a backend is NCCL. ROCm's RCCL goes by the same name, and forks of NCCL by a longer one."""
     return "nccl" in backend
 
 
@@ -30,15 +32,28 @@ def current(device: torch.device | None = None) -> int:
 
 
 def number(stream: Any) -> int:
-    return number_by_id(stream.stream_id, stream.device_index)
+    """The recorder's number for a stream, or with None for the current one."""
+    return current() if stream is None else number_by_id(stream.stream_id, stream.device_index)
 
 
 @functools.lru_cache(maxsize=4096)
 def number_by_id(stream_id: int, device: int) -> int:
+    """The recorder's number for the stream with that id of torch's."""
     return devices.stream_id(private.stream_handle(stream_id, device), device)
 
 
+def on_device(device: Any) -> contextlib.AbstractContextManager[object]:
+    """A context in which that device is current. It opens no CUDA context on leaving."""
+    return _NO_CHANGE if device.index == private.current_device() else torch.cuda.device(device)
+
+
+def graph_classes() -> list[type]:
+    """This release's classes of CUDA graphs."""
+    return list(filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))))
+
+
 def capturing() -> bool:
+    """Whether the current stream is being captured into a graph."""
     return bool(torch.cuda.is_current_stream_capturing())
 
 

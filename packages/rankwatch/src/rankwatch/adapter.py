@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rankwatch import stack
+
 
 @dataclass(frozen=True)
 class Versions:
@@ -34,7 +36,7 @@ class Versions:
 class Adapter:
     """The declaration of a plugin that records a framework's calls.
 
-    Adapter("jax", "jax.distributed", packages=("rankwatch_jax",), distribution="rankwatch-jax")
+    Adapter("filecomm", "filecomm", packages=("rankwatch_filecomm",), distribution="rankwatch-filecomm")
     """
 
     framework: str
@@ -47,6 +49,10 @@ class Adapter:
     """Those that it supports, by the `__version__` of the framework's package. None stands for all."""
     distribution: str = ""
     """What pip calls the adapter. A Python that imports the framework without it is told how to install it."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.packages, str) or not all(map(str.isidentifier, self.packages)):
+            raise ValueError(f"packages={self.packages!r} is not a tuple of top-level packages' names")
 
     @property
     def framework_package(self) -> str:
@@ -67,6 +73,17 @@ class Adapter:
             outcome = outcome if is_recorded else "the job runs unwatched"
             warn(f"{self.framework} {version} is too {'old' if is_old else 'new'} ({known}); {outcome}")
         return is_recorded
+
+
+registered: dict[str, Adapter] = {}
+"""The adapters that this process's plugins have declared, by their frameworks."""
+
+
+def register(adapter: Adapter) -> None:
+    """Make an adapter known to the code that reads stacks, and to that which words install hints."""
+    registered[adapter.framework] = adapter
+    for package in adapter.packages:
+        stack.count_as_ours(package)
 
 
 def _dotted(release: tuple[int, ...]) -> str:

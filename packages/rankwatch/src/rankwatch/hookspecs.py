@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from rankwatch.adapter import Adapter as Adapter
+
 if TYPE_CHECKING:
     from pathlib import Path
 
@@ -23,14 +25,6 @@ API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("rankwatch")
 hookimpl = pluggy.HookimplMarker("rankwatch")
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A framework, and the module of it whose import starts the recording."""
-
-    framework: str
-    module: str
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-_GENERATED = re.compile(r"^<|/torchinductor[^/]*/|/\w\w/c[a-z2-7]{51}\.py$")
+from rankwatch import frameworks
+
+_GENERATED = re.compile(f"^<|{frameworks.GENERATED.pattern}")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
-_FRAMEWORK = re.compile(r"/(site|dist)-packages/(torch|paddle)/")
+_FRAMEWORK = re.compile(rf"/(site|dist)-packages/({'|'.join(frameworks.PACKAGES)})/")
 _TIMEOUT = re.compile(r"timed?[ _-]?out|deadline|watchdog|gave up|giving up", re.IGNORECASE)
-_OURS = re.compile(r"/(src|site-packages|dist-packages)/(rankwatch(_torch|_paddle)?/|_rankwatch_startup\.py$)")
+
+_our_packages = {"rankwatch", "_rankwatch_startup", *(f"rankwatch_{name}" for name in frameworks.PACKAGES)}
+_our_places: set[str] = set()
+
+
+def _pattern_of_ours() -> re.Pattern[str]:
+    installed = f"/(src|site-packages|dist-packages)/({'|'.join(map(re.escape, _our_packages))})"
+    places = [installed, *(f"^{re.escape(place)}" for place in _our_places)]
+    return re.compile(rf"({'|'.join(places)})(/|\.py$)")
+
+
+_ours = _pattern_of_ours()
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Frame:
 
     @property
     def is_user(self) -> bool:
+        """Whether it is the user's own code, and no library's."""
         return not (self.generated or _INSTALLED.search(self.file) or _STANDARD.search(self.file))
 
     def __str__(self) -> str:
@@ -52,6 +67,7 @@ class Raised:
 
     @property
     def speaks_of_a_timeout(self) -> bool:
+        """Whether its type or the first line of its message says that time ran out."""
         return _TIMEOUT.search(str(self)) is not None
 
     def cut_to(self, message: str) -> Raised:
@@ -64,11 +80,24 @@ class Raised:
         return f"{self.type}: {first_line}" if first_line else self.type
 
 
+def count_as_ours(package: str) -> None:
+    """Treat the frames of an adapter's top-level package or module as rankwatch's own, wherever it is installed."""
+    global _ours
+    if package not in _our_packages:
+        _our_packages.add(package)
+        spec = importlib.util.find_spec(package)
+        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        _our_places.update(os.path.abspath(place).removesuffix(".py") for place in places if place)
+        _ours = _pattern_of_ours()
+
+
 def is_ours(file: str) -> bool:
-    return _OURS.search(file) is not None
+    """Whether a file is rankwatch's or an adapter's."""
+    return _ours.search(file) is not None
 
 
 def without_ours(frames: Iterable[Frame]) -> Stack:
+    """The stack as it would be if the job were not watched."""
     return tuple(frame for frame in frames if not is_ours(frame.file))
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from rankwatch.record import After, Recorder, current_frames
+from rankwatch.record.tracking import TrackedCall, Works
 from rankwatch_torch import private
-from rankwatch_torch.record.works import TorchCall, Works
 
 BUCKET_READERS = ("buffer", "gradients")
 """A communication hook calls one of these. DDP waits for such a hook's futures, and for no others."""
@@ -33,49 +33,49 @@ class Backward:
         self._recorder = recorder
         self._works = works
         self._pass: int | None = None
-        self._calls: list[TorchCall] = []
+        self._calls: dict[TrackedCall, bool] = {}
+        """The pass's calls, and whether C++ has made each."""
 
     def read_bucket(self, _bucket: object) -> None:
+        """Observes a communication hook's reading of a bucket."""
         self._hooked_pass = private.backward_pass()
 
     def entered(self) -> None:
+        """A call has begun. The first of a pass queues the callback before DDP's."""
         current = private.backward_pass()
         if current is not None and current != self._pass:
-            calls: list[TorchCall] = []
+            calls: dict[TrackedCall, bool] = {}
             self._pass, self._calls = current, calls
             before = self._recorder.shield(self._before_callbacks)
             private.at_end_of_backward(lambda: before(current, calls))
 
-    def launched(self, call: TorchCall) -> None:
+    def launched(self, call: TrackedCall) -> None:
         """DDP waits at the end of the outermost pass, for calls that it made from C++ or whose futures it was given."""
         if call.work is None or self._pass is None or private.backward_pass() != self._pass:
             return
-        if call.plan.is_on_nccl:
-            # Not this frame, which would then hold itself, and so the Work, until a forked child collects them.
-            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-            if any(frame.f_code is private.backward_code() for frame in frames):
-                return  # a nested pass, or one that runs on the caller's own thread
-            call.has_unseen_wait = all(frame.f_globals["__name__"].startswith("rankwatch") for frame in frames)
-        self._calls.append(call)
+        # Not this frame, which would then hold itself, and so the Work, until a forked child collects them.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))] if call.plan.is_on_nccl else []
+        if not any(frame.f_code is private.backward_code() for frame in frames):  # no nested pass, nor the caller's own
+            self._calls[call] = all(frame.f_globals["__name__"].startswith("rankwatch") for frame in frames)
 
-    def _before_callbacks(self, current: int, calls: list[TorchCall]) -> None:
+    def _before_callbacks(self, current: int, calls: dict[TrackedCall, bool]) -> None:
         self._works.unpin()
         # On the host, whoever holds a Work waits through it, and is seen doing so.
-        unheld = [call for call in calls if call.plan.is_on_host and call.future and call.work and call.work() is None]
-        is_hooked = current == self._hooked_pass
-        awaited = (call for call in calls if call.has_unseen_wait or (call.gave_its_future and is_hooked))
-        waits = [call.wait_here() for call in awaited if call.plan.is_on_nccl]
+        launched, is_hooked = list(calls.items()), current == self._hooked_pass
+        unheld = [call for call, _ in launched if call.plan.is_on_host and call.probe and call.is_dropped]
+        awaited = (call for call, is_native in launched if is_native or (call.gave_its_future and is_hooked))
+        waits = [self._works.begin_wait(call) for call in awaited if call.plan.is_on_nccl]
         calls.clear()
         for call in unheld:
-            self._recorder.waiting(call.records[0])
+            call.waiting()
         after = self._recorder.shield(self._after_callbacks)
         private.at_end_of_backward(lambda: after(unheld, waits))
 
-    def _after_callbacks(self, on_host: list[TorchCall], waits: list[After]) -> None:
+    def _after_callbacks(self, on_host: list[TrackedCall], waits: list[After]) -> None:
         for call in on_host:
-            self._recorder.waited(call.records[0])
-            if state := call.probe():
-                self._recorder.finish(call.records[0], state)
+            call.waited()
+            if state := call.poll():
+                call.finish(state)
         for waited in waits:
             waited(None, None)
         self.at_end()

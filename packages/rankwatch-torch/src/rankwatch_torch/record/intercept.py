@@ -10,34 +10,48 @@ from typing import Any
 
 import torch
 
-from rankwatch import Call, State
-from rankwatch.record import After, Batches, InFlight, Patches, Record, Recorder, Streams
+from rankwatch import State
+from rankwatch.record import After, Patches, Probe, Record, Recorder, Streams, ignoring
 from rankwatch.record.device import FOREIGN_STREAM
+from rankwatch.record.tracking import CallPlan, CallTracker, Graphs, GroupFailures, ReturnedCall, TrackedCall
 from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
-from rankwatch_torch.record import ddp, graphs, nccl, ops, plans
-from rankwatch_torch.record.graphs import Graphs
-from rankwatch_torch.record.plans import Plan, Plans
-from rankwatch_torch.record.works import TorchCall, Works, on_device
+from rankwatch_torch.record import ddp, nccl, ops
+from rankwatch_torch.record.plans import Plans
+
+
+def observed_methods() -> list[tuple[type, str, str]]:
+    """The methods, apart from a Work's, that both kinds of kernel observe: each one's class, name and meaning."""
+    backends = private.backends_with(private.START_GROUP, private.END_GROUP)
+    return [
+        *((private.GradBucket, name, "read_bucket") for name in ddp.BUCKET_READERS),
+        (c10d.ProcessGroup, private.START_BATCH, "start_batch"),
+        (c10d.ProcessGroup, private.END_BATCH, "end_batch"),
+        *((backend, private.START_GROUP, "start_batch") for backend in backends),
+        *((backend, private.END_GROUP, "end_group") for backend in backends),
+        (torch.cuda.Event, "record", "record_event"),
+        (torch.cuda.Event, "wait", "wait_event"),
+        *((graph, "replay", "replay") for graph in streams.graph_classes()),
+    ]
 
 
 class Kernels:
     """The Python recorder's kernels, and its wrappers of torch's methods."""
 
-    def __init__(self, recorder: Recorder, plans: Plans, graphs: Graphs, estimating: set[int]) -> None:
+    def __init__(self, recorder: Recorder, plans: Plans, graphs: Graphs) -> None:
         self._recorder = recorder
         self._plans = plans
         self._graphs = graphs
-        self._estimating = estimating
-        self._works = Works(recorder)
+        self._calls = CallTracker(recorder, streams, graphs, self._returned)
+        self._works = self._calls.works
         self._backward = ddp.Backward(recorder, self._works)
-        self._batches = Batches(recorder)
-        self._in_batch: dict[int, tuple[Plan, list[int]]] = {}
+        self._failures = GroupFailures(recorder, nccl.has_failed)
         self._callers: set[int] = set()
-        self._failures = nccl.Failures(recorder)
+        self._futureless: set[tuple[str, str]] = set()
+        self._get_future: Callable[[Any], Any] = c10d.Work.get_future
 
     def install(self, patches: Patches, undo: contextlib.ExitStack, is_replaced: Callable[..., bool | None]) -> None:
-        """`is_replaced` is asked before each call, and with True at the end of a backward pass that made one."""
+        """Put them in place. `is_replaced` is asked before each call, and with True as a backward pass ends."""
         self._backward.at_end = functools.partial(is_replaced, True)
         around, order = self._recorder.around, Streams(self._recorder)
         calls, functional = private.library("c10d"), private.library(private.FUNCTIONAL)
@@ -45,120 +59,78 @@ class Kernels:
             undo.callback(private.remove_kernels, library)
         for name, schema in ops.schemas().items():
             private.add_kernel(calls, name, around(functools.partial(self._call, schema)), is_replaced)
-        observers = dict.fromkeys(private.WAIT_OPS, self._works.wait_for_outputs) | {
-            private.BATCH_OP: self._whole_batch
+        for name in private.functional_ops(private.WAIT_OPS):
+            private.add_kernel(functional, name, around(self._wait_for_outputs))
+        for name in private.functional_ops(private.BATCH_OPS):
+            private.add_kernel(functional, name, around(self._whole_batch))
+        self._works.install(patches, c10d.Work, waits=["wait"], polls=["is_completed"], futures=["get_future"])
+        observers: dict[str, Callable[..., After | None]] = {
+            "read_bucket": self._backward.read_bucket,
+            "start_batch": self._calls.batches.start,
+            "end_batch": self._end_batch,
+            "end_group": functools.partial(self._end_batch, has_work=False),
+            "record_event": functools.partial(_on_event, order.record_event),
+            "wait_event": functools.partial(_on_event, order.wait_event),
+            "replay": self._graphs.replay,
         }
-        for name, observe in observers.items():
-            if private.has_op(private.FUNCTIONAL, name):
-                private.add_kernel(functional, name, around(observe))
-        self._works.install(patches)
-        patches.wrap(c10d.ProcessGroup, private.START_BATCH, around(self._batches.start))
-        patches.wrap(c10d.ProcessGroup, private.END_BATCH, around(self._end_batch))
-        for backend in private.backends_with(private.START_GROUP, private.END_GROUP):
-            patches.wrap(backend, private.START_GROUP, around(self._batches.start))
-            patches.wrap(backend, private.END_GROUP, around(functools.partial(self._end_batch, has_work=False)))
-        patches.wrap(torch.cuda.Event, "record", around(functools.partial(_on_event, order.record_event)))
-        patches.wrap(torch.cuda.Event, "wait", around(functools.partial(_on_event, order.wait_event)))
-        for name in ddp.BUCKET_READERS:
-            patches.wrap(private.GradBucket, name, around(self._backward.read_bucket))
-        for graph in graphs.classes():
-            patches.wrap(graph, "replay", around(self._graphs.replay))
-        self._recorder.monitor.each_tick(self._failures.poll)
+        for owner, name, meaning in observed_methods():
+            patches.wrap(owner, name, around(observers[meaning]))
 
     def can_be_replaced(self, running: Set[int]) -> bool:
         """Whether no wait or batch that only these wrappers would see is to come, and no running thread makes calls."""
-        return (
-            self._callers.isdisjoint(running)
-            and not self._batches.any_is_open
-            and not self._works.has_open_call_on_host
-        )
+        return self._callers.isdisjoint(running) and self._calls.is_idle
 
     def _call(self, schema: ops.OpSchema, _keys: object, *args: Any) -> After | None:
-        self._callers.add(threading.get_ident())
+        self._callers.add(thread := threading.get_ident())
         with private.plain_tensors():
             group = c10d.ProcessGroup.unbox(args[schema.group]) if schema.group >= 0 else None
             given, outputs = ops.read(schema, args, group), ops.addresses(args[:1])
-        if given is None or threading.get_ident() in self._estimating:
+        if given is None or thread in ops.estimating:
             return None
-        batch = self._batches.current()
-        plan = self._plans.get(schema, group, given, batch is not None)
+        plan = self._plans.get(schema, group, given, self._calls.batches.current() is not None)
         if plan is None:
             return None
-        if not plan.is_on_nccl:
-            return self._begin(plan, 0 if plan.is_on_host else FOREIGN_STREAM, None, outputs)
-        if plan.handle:
+        if plan.is_on_nccl:
             self._failures.watch(plan.handle, group, plan.device)
-        with on_device(plan):
-            if streams.capturing():
-                self._graphs.capture(plan)
-                return None
-            return self._begin(plan, streams.current(plan.device), batch, outputs)
-
-    def _begin(self, plan: Plan, stream: int, batch: InFlight | None, outputs: Sequence[int]) -> After:
-        recorder, caller = self._recorder, ddp.caller()
-        record = recorder.begin(
-            *(plan.handle, plan.backend, plan.call),
-            numbered=plan.numbered,
-            stream=stream,
-            batched=batch is not None,
-            timed=plan.is_timed,
-            on_behalf_of=caller,
-            shared=plan.shared,
-            first=batch.first if batch else None,
-        )
-        connect = None
-        if plans.is_first_use(plan):
-            connect = recorder.begin(plan.handle, nccl.CONNECT, Call("connect"), on_behalf_of=caller)
-        is_claimed = recorder.claims.get(threading.get_ident()) is not None
-        if batch is not None:
-            batch.first = batch.first or record
-        self._backward.entered()
-
-        def after(result: Any, error: BaseException | None) -> None:
-            if connect:
-                has_failed = error is not None and recorder.hooks.is_comm_error(error)
-                recorder.finish(connect, State.FAILED if has_failed else State.FINISHED)
-            if is_claimed:
-                return
-            if error is not None:
-                recorder.fail(record, error)
-            elif batch is not None:
-                self._in_batch.setdefault(threading.get_ident(), (plan, []))[1].extend(outputs)
-                self._batches.add(batch, record)
-            else:
-                self._returned(plan, record, _work_in(result), outputs)
-
+        if after := self._calls.begin(plan, _work_in, outputs, ddp.caller()):
+            self._backward.entered()
         return after
 
-    def _returned(self, plan: Plan, record: Record, work: Any, outputs: Sequence[int]) -> None:
+    def _returned(self, plan: CallPlan, record: Record, work: Any, outputs: Sequence[int]) -> None:
         if record.stream == FOREIGN_STREAM:
             self._recorder.started(record, None, waits_seen=work is not None)
         elif work is None and plan.is_on_nccl and record.call.op in ("send", "recv"):
             self._recorder.finish(record, State.UNOBSERVED)  # it is in a batch that native code has opened
         else:
-            call = TorchCall(self._recorder, [record], plan=plan)
+            call = TrackedCall(self._recorder, [record], plan=plan, probe=self._probe(plan, work))
             self._works.launched(call, work, outputs, is_synchronous=work is None or plan.is_synchronous)
             self._backward.launched(call)
 
+    def _probe(self, plan: CallPlan, work: Any) -> Probe | None:
+        kind = (plan.backend, plan.call.op)
+        if work is not None and kind not in self._futureless and (plan.has_result or not plan.is_on_nccl):
+            with ignoring(RuntimeError):  # NCCL's ordinary future is complete as soon as the call is queued
+                future = work.get_future_result() if plan.is_on_nccl else self._get_future(work)
+                return None if future is None else functools.partial(_state_of, future, plan.is_on_nccl)
+            self._futureless.add(kind)
+        return None
+
+    def _wait_for_outputs(self, _keys: object, tensors: Any) -> After:
+        with private.plain_tensors():
+            return self._works.begin_wait_for_outputs(ops.addresses(tensors))
+
     def _end_batch(self, *_args: object, has_work: bool = True, **_kwargs: object) -> After | None:
-        batch = self._batches.end()
-        if batch is None:
-            return None
-        plan, outputs = self._in_batch.pop(threading.get_ident())
-        call = TorchCall(self._recorder, batch.records, plan=plan)
+        def launched(calls: list[ReturnedCall], result: Any) -> None:
+            plan, work = calls[0].plan, result if has_work else None
+            batch = TrackedCall(self._recorder, [one.record for one in calls], plan=plan, probe=self._probe(plan, work))
+            outputs = [address for one in calls for address in one.outputs]
+            self._works.launched(batch, work, outputs, is_synchronous=has_work and work is None)
 
-        def after(work: Any, error: BaseException | None) -> None:
-            if error is not None:
-                call.fail(error)
-            else:
-                is_synchronous = has_work and work is None
-                self._works.launched(call, work if has_work else None, outputs, is_synchronous=is_synchronous)
-
-        return after
+        return self._calls.end_batch(launched)
 
     def _whole_batch(self, *_args: object) -> After:
         """Observes the functional op that opens and launches a batch of messages from C++."""
-        self._batches.start()(None, None)
+        self._calls.batches.start()(None, None)
 
         def after(_result: object, error: BaseException | None) -> None:
             if end := self._end_batch(has_work=False):
@@ -167,12 +139,17 @@ class Kernels:
         return after
 
 
-def _on_event(tell: Callable[[object, int], None], event: Any, stream: Any = None) -> After:
-    def after(_result: object, error: BaseException | None) -> None:
-        if error is None:
-            tell(event, streams.current() if stream is None else streams.number(stream))
+def _state_of(future: Any, is_result: bool) -> State | None:
+    if not future.done():
+        return None
+    with ignoring(Exception):
+        value = future.value()
+        return State.FAILED if is_result and int(value) else State.FINISHED
+    return State.FAILED
 
-    return after
+
+def _on_event(tell: Callable[[object, int], None], event: Any, stream: Any = None) -> After:
+    return lambda _result, error: tell(event, streams.number(stream)) if error is None else None
 
 
 def _work_in(result: Any) -> Any:

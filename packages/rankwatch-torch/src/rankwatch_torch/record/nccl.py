@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import weakref
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from rankwatch.record import GroupHandle, Recorder, Streams
-from rankwatch_torch import private, streams, versions
-
-CONNECT = "nccl+connect"
-"""The backend on which the creation of a group's communicator is counted."""
+from rankwatch import Versions
+from rankwatch.record.tracking import NcclTraits
+from rankwatch_torch import private, streams
 
 _FIRST, _SECOND, _SECOND_WITH_PAIRS = "ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"
-_FAILURES = ("TIMEOUT", "COMM_ERROR")
 
 
-class Traits(NamedTuple):
-    """What a group's NCCL backend does. The defaults are for a fork of NCCL, of which nothing is known."""
-
-    shares_communicator: bool = False
-    """Single messages run on the group's communicator, as batches do. Otherwise each pair of ranks has its own."""
-    connects_at_first_use: bool = False
-    returns_work_when_synchronous: bool = False
-    splits: bool = False
+def _kind(group: Any, device: torch.device) -> str:
+    return type(private.backend_on(group, device)).__name__
 
 
-def traits_of(group: Any, device: torch.device, *, is_eager: bool = False) -> Traits:
-    kind, is_eager = type(private.backend_on(group, device)).__name__, is_eager or group.bound_device_id is not None
+def traits_of(group: Any, device: torch.device, *, is_eager: bool = False) -> NcclTraits:
+    """What the group's backend on that device does. `is_eager` says that the job has connected it by hand."""
+    kind, release, blocks = _kind(group, device), Versions.parse(torch.__version__), streams.waits_block()
+    is_eager = is_eager or group.bound_device_id is not None
     if kind == _FIRST:
-        return Traits(is_eager and versions.imported() >= (2, 9), not is_eager, False, True)
+        return NcclTraits(is_eager and release >= (2, 9), not is_eager, False, blocks)
     if kind in (_SECOND, _SECOND_WITH_PAIRS):
-        return Traits(kind == _SECOND, not is_eager and versions.imported() < (2, 15), True, True)
-    return Traits()
+        return NcclTraits(kind == _SECOND, not is_eager and release < (2, 15), True, blocks)
+    return NcclTraits(waits_block=blocks)  # a fork of NCCL
 
 
 def is_lazy_backend_of(group: Any, backend: object, device: object) -> bool:
@@ -45,33 +35,18 @@ def is_lazy_backend_of(group: Any, backend: object, device: object) -> bool:
     return private.backend_on(group, device) is backend and traits_of(group, device).connects_at_first_use
 
 
-def is_split(parent: Any, backends: Mapping[str, str] | None = None) -> bool:
-    """Whether a new group with these backends is split off its parent's communicator, which needs all of its ranks."""
+def is_split(parent: Any, backend: object) -> bool:
+    """Whether a new group with this `backend` argument is split off its parent's communicator."""
     device = parent.bound_device_id
     if device is None or not streams.is_nccl(own := private.backends_of(parent).get(device.type, "")):
         return False
-    return (backends is None or backends.get(device.type) == own) and traits_of(parent, device).splits
+    try:
+        is_same = not backend or private.requested_backends(backend).get(device.type) == own
+    except ValueError:
+        return False  # the call itself is about to say so
+    return is_same and _kind(parent, device) in (_FIRST, _SECOND, _SECOND_WITH_PAIRS)
 
 
-class Failures:
-    """Polls the groups' error flags. A watchdog raises one before it aborts, so no aborted call passes for finished."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._groups: dict[GroupHandle, tuple[weakref.ref[Any], torch.device]] = {}
-        self._failed: set[GroupHandle] = set()
-
-    def watch(self, handle: GroupHandle, group: Any, device: torch.device) -> None:
-        if handle not in self._groups and handle not in self._failed:
-            self._groups[handle] = (weakref.ref(group), device)
-
-    def poll(self) -> None:
-        for handle, (reference, device) in self._groups.copy().items():
-            group = reference() if self._recorder.groups.is_open(handle) else None
-            with contextlib.suppress(RuntimeError, AttributeError):  # it has no such flag
-                if group is not None and private.backend_on(group, device).get_error().name not in _FAILURES:
-                    continue
-                if group is not None:
-                    self._failed.add(handle)
-                    Streams(self._recorder).abort(handle, failed=True)
-            del self._groups[handle]
+def has_failed(group: Any, device: torch.device) -> bool:
+    """Whether the group's error flag shows a timeout or a lost peer."""
+    return private.backend_on(group, device).get_error().name in ("TIMEOUT", "COMM_ERROR")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from rankwatch import ANY, Call
+from rankwatch.record import After
 from rankwatch_torch import private
 
 
@@ -29,10 +31,11 @@ class OpSchema(NamedTuple):
 
     @property
     def has_splits(self) -> bool:
+        """Whether each member may get another size."""
         return self.op == "all_to_all"
 
 
-class Arguments(NamedTuple):
+class OpArguments(NamedTuple):
     """What a call's arguments say, in c10d's own terms. compiled/arguments.h reads the same."""
 
     device: torch.device
@@ -78,6 +81,19 @@ _NAMED = (("reduce_op",), ("root_rank",), ("src", "dst"), ("tag",), ("async_op",
 _REDUCE_OPS = dict(enumerate(("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "sum")))
 _NO_SPLITS: tuple[int, ...] = ()
 
+estimating: set[int] = set()
+"""The threads on which Inductor asks NCCL how long calls would take. Those have real tensors, and are never sent."""
+
+
+def start_estimate(_backend: object) -> After:
+    """Observes the start of such an estimate."""
+    return lambda _result, error: None if error else estimating.add(threading.get_ident())
+
+
+def end_estimate(_backend: object) -> None:
+    """Observes its end."""
+    estimating.discard(threading.get_ident())
+
 
 @functools.cache
 def schemas() -> dict[str, OpSchema]:
@@ -103,8 +119,8 @@ def tensors(argument: Any) -> Sequence[torch.Tensor]:
     return (argument,) if isinstance(argument, torch.Tensor) else ()
 
 
-def read(schema: OpSchema, args: Sequence[Any], group: Any) -> Arguments | None:
-    """None for a call on meta or fake tensors, which sends nothing. Trailing defaults are not among `args`."""
+def read(schema: OpSchema, args: Sequence[Any], group: Any) -> OpArguments | None:
+    """Read a call's arguments, which lack trailing defaults. Meta and fake tensors send nothing, and give None."""
     data = tensors(args[schema.data]) if schema.data >= 0 else ()
     first = next(iter(data or tensors(args)), None)
     if private.is_fake(first) if first is not None else schema.is_known:
@@ -113,7 +129,7 @@ def read(schema: OpSchema, args: Sequence[Any], group: Any) -> Arguments | None:
     if schema.has_splits:
         rows_in, rows_out = ((), ()) if isinstance(args[0], list) else (args[4], args[3])
         send, recv = _splits(args[1], rows_in, group.size()), _splits(args[0], rows_out, group.size())
-    return Arguments(
+    return OpArguments(
         torch.device("cpu") if first is None else first.device,
         data[0].dtype if data else None,
         sum(map(torch.Tensor.numel, data)),
@@ -127,7 +143,7 @@ def read(schema: OpSchema, args: Sequence[Any], group: Any) -> Arguments | None:
     )
 
 
-def describe(schema: OpSchema, given: Arguments, members: Sequence[int]) -> Call:
+def describe(schema: OpSchema, given: OpArguments, members: Sequence[int]) -> Call:
     """The call in the core's terms. c10d counts roots and peers within the group, and `members` makes them global."""
     root, peer = (members[rank] if 0 <= rank < len(members) else ANY for rank in (given.root, given.peer))
     dtype = "" if given.dtype is None else str(given.dtype).removeprefix("torch.")

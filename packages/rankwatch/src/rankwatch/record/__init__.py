@@ -2,7 +2,7 @@
 
 from rankwatch.interrupts import ignoring, raised_by_signal_handler
 from rankwatch.journal.layout import Record
-from rankwatch.record.compiled import Recipe
+from rankwatch.record.compiled import Recipe, with_task_writer
 from rankwatch.record.groups import GroupHandle
 from rankwatch.record.guard import After
 from rankwatch.record.inflight import Batches, InFlight
@@ -10,7 +10,7 @@ from rankwatch.record.lifetime import ProcessBound, never_free
 from rankwatch.record.patches import Patches, by_name
 from rankwatch.record.recorder import Probe, Recorder
 from rankwatch.record.streams import Streams
-from rankwatch.record.threads import current_frames, start_chore
+from rankwatch.record.threads import current_frames
 
 __all__ = [
     "After",
@@ -29,5 +29,5 @@ __all__ = [
     "ignoring",
     "never_free",
     "raised_by_signal_handler",
-    "start_chore",
+    "with_task_writer",
 ]

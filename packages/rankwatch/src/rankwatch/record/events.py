@@ -25,7 +25,7 @@ class Writer(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class _InFlight:
+class _FollowedLaunch:
     launch: Launch
     records: list[Record]
     device: int
@@ -53,8 +53,8 @@ class EventTracker:
         self.polling = threading.RLock()
         self._runtime = runtime
         self._writer = writer
-        self._queues: dict[int, deque[_InFlight]] = {}
-        self._by_index: dict[int, _InFlight] = {}
+        self._queues: dict[int, deque[_FollowedLaunch]] = {}
+        self._by_index: dict[int, _FollowedLaunch] = {}
         self._latest: dict[int, int] = {}
         self._pools: dict[tuple[int, bool], list[int]] = defaultdict(list)
         self._any_event: tuple[int, int] | None = None
@@ -65,31 +65,31 @@ class EventTracker:
         """Follow a new task, and say whether that is possible. An event can be made only on the current device."""
         launch, device = record.launch, cuda.device_of(record.stream)
         assert launch
-        if flight := self._by_index.get(launch.index):
-            flight.records.append(record)
+        if followed := self._by_index.get(launch.index):
+            followed.records.append(record)
         elif launch.index == record.index and device >= 0 and self._is_current(device):
-            flight = self._by_index[launch.index] = _InFlight(launch, [record], device, timed)
-            self._queues.setdefault(launch.communicator or -launch.index, deque()).append(flight)
+            followed = self._by_index[launch.index] = _FollowedLaunch(launch, [record], device, timed)
+            self._queues.setdefault(launch.communicator or -launch.index, deque()).append(followed)
             if launch.communicator:
                 self._latest[launch.communicator] = launch.index
-        return flight is not None
+        return followed is not None
 
     def mark_start(self, launch: Launch, stream: int) -> None:
-        if (flight := self._by_index.get(launch.index)) and not flight.start:
-            flight.start = self._place(flight, stream)
+        if (followed := self._by_index.get(launch.index)) and not followed.start:
+            followed.start = self._place(followed, stream)
 
     def mark_wait(self, launch: Launch, stream: int) -> None:
         """A stream is about to wait. Of calls that overlap, as gradient buckets do, only the last is measured."""
-        flight = self._by_index.get(launch.index)
+        followed = self._by_index.get(launch.index)
         is_last = self._latest.get(launch.communicator, launch.index) == launch.index
-        if flight and is_last and flight.timed and not flight.end and self._is_current(flight.device):
-            flight.before_wait = flight.before_wait or self._place(flight, stream)
+        if followed and is_last and followed.timed and not followed.end and self._is_current(followed.device):
+            followed.before_wait = followed.before_wait or self._place(followed, stream)
 
     def mark_end(self, launch: Launch, stream: int, *, is_sync: bool) -> None:
-        flight = self._by_index.get(launch.index)
-        if flight and not flight.end and cuda.device_of(stream) == flight.device and self._is_current(flight.device):
-            flight.before_wait = flight.start if is_sync else flight.before_wait
-            flight.end = self._place(flight, stream)
+        followed = self._by_index.get(launch.index)
+        if followed and not followed.end and cuda.device_of(stream) == followed.device and self._is_current(followed.device):
+            followed.before_wait = followed.start if is_sync else followed.before_wait
+            followed.end = self._place(followed, stream)
 
     def check_device(self) -> None:
         """Learn whether the device has faulted, as a failed call does not say whose fault it was."""
@@ -97,23 +97,23 @@ class EventTracker:
             self._guarded(self._query_any)
 
     def end_group(self, group: int, state: State) -> None:
-        for flight in self._by_index.copy().values():
-            for record in flight.records:
+        for followed in self._by_index.copy().values():
+            for record in followed.records:
                 if record.group == group and record.state is State.STARTED:
                     self._writer.finish(record, state)
 
     def _is_current(self, device: int) -> bool:
         return self._guarded(self._runtime.current_device, -1) == device
 
-    def _place(self, flight: _InFlight, stream: int) -> int:
+    def _place(self, followed: _FollowedLaunch, stream: int) -> int:
         def place() -> int:
-            pool = self._pools[flight.device, flight.timed]
+            pool = self._pools[followed.device, followed.timed]
             try:
                 event = pool.pop()
             except IndexError:
-                event = self._runtime.create_event(timed=flight.timed)
+                event = self._runtime.create_event(timed=followed.timed)
             self._runtime.record(event, stream)
-            self._any_event = (flight.device, event)
+            self._any_event = (followed.device, event)
             return event
 
         return self._guarded(place)
@@ -144,54 +144,54 @@ class EventTracker:
         with self._runtime.relaxed_capture():
             self._runtime.has_passed(self._any_event[1])
 
-    def _poll(self, queue: deque[_InFlight], may_set_device: bool) -> None:
-        flights = list(queue.copy())
+    def _poll(self, queue: deque[_FollowedLaunch], may_set_device: bool) -> None:
+        launches = list(queue.copy())
         if may_set_device:
-            self._runtime.set_device(flights[0].device)
+            self._runtime.set_device(launches[0].device)
         with self._runtime.relaxed_capture():
-            ended = self._count_ended(flights)
-            for flight in flights[:ended]:
-                if not self._retire(queue, State.FINISHED, self._seconds(flight)):
+            ended = self._count_ended(launches)
+            for followed in launches[:ended]:
+                if not self._retire(queue, State.FINISHED, self._seconds(followed)):
                     return
-            for flight in flights[ended : ended + 1]:  # the later ones cannot start before it ends
-                if flight.start and not flight.records[-1].started_at and self._runtime.has_passed(flight.start):
-                    for record in flight.records:
+            for followed in launches[ended : ended + 1]:  # the later ones cannot start before it ends
+                if followed.start and not followed.records[-1].started_at and self._runtime.has_passed(followed.start):
+                    for record in followed.records:
                         self._writer.reached(record, None)
-            if ended < len(flights) and (event := flights[-1].start):
+            if ended < len(launches) and (event := launches[-1].start):
                 self._runtime.has_passed(event)  # which fails if the device has faulted
 
-    def _count_ended(self, flights: list[_InFlight]) -> int:
+    def _count_ended(self, launches: list[_FollowedLaunch]) -> int:
         """A communicator runs its launches in order, so a few queries tell of all."""
         count = 0
         for stride in _STRIDES:
-            for place in range(count + stride - 1, len(flights), stride):
-                flight = flights[place]
-                if flight.records[0].state is State.FINISHED or (flight.end and self._runtime.has_passed(flight.end)):
+            for place in range(count + stride - 1, len(launches), stride):
+                followed = launches[place]
+                if followed.records[0].state is State.FINISHED or (followed.end and self._runtime.has_passed(followed.end)):
                     count = place + 1
-                elif flight.end:
+                elif followed.end:
                     break
         return count
 
-    def _seconds(self, flight: _InFlight) -> float | None:
+    def _seconds(self, followed: _FollowedLaunch) -> float | None:
         """How long the call ran. One that had ended before its stream waited for it did so at an unknown time."""
-        if not (flight.timed and flight.start and flight.before_wait and flight.end):
+        if not (followed.timed and followed.start and followed.before_wait and followed.end):
             return None
-        whole = self._runtime.seconds(flight.start, flight.end)
-        if whole is None or flight.before_wait == flight.start:
+        whole = self._runtime.seconds(followed.start, followed.end)
+        if whole is None or followed.before_wait == followed.start:
             return whole
-        waited = self._runtime.seconds(flight.before_wait, flight.end) or 0.0
+        waited = self._runtime.seconds(followed.before_wait, followed.end) or 0.0
         return whole if waited >= _LEAST_WAIT or whole - waited < _MOST_HIDDEN else None
 
-    def _retire(self, queue: deque[_InFlight], state: State, seconds: float | None = None) -> bool:
-        flight = queue[0]
-        if any(record.state is State.ISSUED for record in flight.records):
+    def _retire(self, queue: deque[_FollowedLaunch], state: State, seconds: float | None = None) -> bool:
+        followed = queue[0]
+        if any(record.state is State.ISSUED for record in followed.records):
             return False
         queue.popleft()
-        del self._by_index[flight.launch.index]
-        for record in flight.records:
+        del self._by_index[followed.launch.index]
+        for record in followed.records:
             if record.is_open:
                 self._writer.finish(record, state)
             if state is State.FINISHED:
                 self._writer.reached(record, seconds)
-        self._pools[flight.device, flight.timed] += {flight.start, flight.before_wait, flight.end} - {0}
+        self._pools[followed.device, followed.timed] += {followed.start, followed.before_wait, followed.end} - {0}
         return True

@@ -15,9 +15,13 @@ T = TypeVar("T")
 
 
 class Patches:
-    """patches.wrap(module, "barrier", lambda original: lambda *args: original(*args))"""
+    """A set of replaced attributes, which can be put back. `prepare` gets each wrapper before it is put in place.
 
-    def __init__(self) -> None:
+    patches.wrap(module, "barrier", lambda original: lambda *args: original(*args))
+    """
+
+    def __init__(self, prepare: Callable[[Any], object] | None = None) -> None:
+        self._prepare = prepare
         self._originals: list[tuple[object, str, object]] = []
         self._replacements: dict[tuple[object, str], object] = {}
 
@@ -35,7 +39,8 @@ class Patches:
         wrapper.__module__ = owner.__module__ if in_class else owner.__name__
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if in_class else name
         wrapper.__wrapped__ = original
-        self.adopt(wrapper)
+        if self._prepare:
+            self._prepare(wrapper)
         if isinstance(stored, BuiltinFunctionType):
             wrapper = LikeABuiltin(wrapper)
         self.replace(owner, name, wrapper)
@@ -49,6 +54,7 @@ class Patches:
                 self.replace(module, name, wrapper)
 
     def replace(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute that `owner` itself defines."""
         self._originals.append((owner, name, vars(owner)[name]))
         self._replacements[owner, name] = value
         setattr(owner, name, value)
@@ -58,10 +64,8 @@ class Patches:
         """Whether nothing has replaced a replacement since, so that `undo` would undo no one else's work."""
         return all(vars(owner).get(name) is value for (owner, name), value in self._replacements.items())
 
-    def adopt(self, wrapper: object) -> None:
-        """For a subclass to prepare each wrapper before it is put in place."""
-
     def undo(self) -> None:
+        """Put every original back."""
         self._replacements.clear()
         while self._originals:
             setattr(*self._originals.pop())

@@ -13,6 +13,7 @@ from types import FrameType
 
 from rankwatch import frameworks
 from rankwatch.record.sites import stack_of
+from rankwatch.threads import CHORE_PREFIX
 
 _COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
 
@@ -22,16 +23,6 @@ _CHORES = re.compile(
     r"|/multiprocessing/(queues|resource_sharer)\.py$"
     f"|{frameworks.CHORES.pattern}"
 )
-
-
-_CHORE_NAME = "rankwatch: "
-
-
-def start_chore(target: Callable[[], object], name: str) -> threading.Thread:
-    """Start a thread that never issues a call, and so never stands in the way of proving a deadlock."""
-    thread = threading.Thread(target=target, name=_CHORE_NAME + name, daemon=True)
-    thread.start()
-    return thread
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -46,12 +37,12 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def free_threads(waiting: Collection[int]) -> int:
-    """`waiting` holds the idents of the threads that are in a recorded wait."""
+    """How many threads could issue a call. `waiting` holds the idents of those that are in a recorded wait."""
     frames = current_frames()
     frames.pop(threading.get_ident())
     waiting = {
         *waiting,
-        *(thread.ident or 0 for thread in threading.enumerate() if thread.name.startswith(_CHORE_NAME)),
+        *(thread.ident or 0 for thread in threading.enumerate() if thread.name.startswith(CHORE_PREFIX)),
     }
     return _has_alarm() + sum(ident not in waiting and could_issue(frame) for ident, frame in frames.items())
 
@@ -62,6 +53,7 @@ def _has_alarm() -> bool:
 
 
 def could_issue(frame: FrameType) -> bool:
+    """Whether the thread that is at this frame could go on to issue a call."""
     if _joins_without_timeout(frame):
         return False  # it moves only after another thread has, and that one is counted for itself
     stack = [frame for frame in stack_of(frame) if frame.file != threading.__file__]

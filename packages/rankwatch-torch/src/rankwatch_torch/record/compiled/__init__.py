@@ -1,1 +1,1 @@
-"""The compiled twin of `intercept.py`, `works.py` and `ddp.py`, with its recipe."""
+"""The compiled twin of `intercept.py`, `ddp.py` and the core's `tracking/`, with its recipe."""

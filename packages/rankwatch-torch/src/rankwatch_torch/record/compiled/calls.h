@@ -1,4 +1,4 @@
-// The kernels of c10d's ops: the twin of `Kernels._call` in intercept.py.
+// The kernels of c10d's ops: the twin of `Kernels._call` and of the core's tracking/calls.py.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -15,7 +15,7 @@ struct Pass {
     uint64_t caller = 0;        // the key of the stack that waits for it
 
     rw::OnBehalfOf on_behalf_of() const {
-        auto frame = +[](void*) { return PyObject_CallMethod(python->seam.ptr(), "caller", nullptr); };
+        auto frame = +[](void*) { return PyObject_CallMethod(python->answers.ptr(), "caller", nullptr); };
         return caller ? rw::OnBehalfOf{caller, frame} : rw::OnBehalfOf{};
     }
 };

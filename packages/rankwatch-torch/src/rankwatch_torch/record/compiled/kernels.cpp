@@ -193,8 +193,8 @@ py::object wrap(const std::string& kind, py::object original, const std::string&
 // In a forked child the old tables are the parent's, and their locks may be held by threads that are no more.
 void start_afresh() { plans = new Plans, works = new Works; }
 
-void install(py::object seam, py::dict claims, py::set estimating, uint64_t foreign_stream) {
-    python = new Python{seam, claims, estimating, py::none(), foreign_stream};
+void install(py::object answers, py::dict claims, py::set estimating, uint64_t foreign_stream) {
+    python = new Python{answers, claims, estimating, py::none(), foreign_stream};
     start_afresh();
     pthread_atfork(nullptr, nullptr, [] { python->is_enabled = false, python->writer = nullptr, start_afresh(); });
 }

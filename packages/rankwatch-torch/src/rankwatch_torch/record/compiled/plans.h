@@ -7,7 +7,7 @@
 
 namespace {
 
-// plans.Plan
+// tracking.CallPlan
 struct Plan {
     Shared python, python_encoded;
     rw::EncodedCall encoded;
@@ -18,7 +18,7 @@ struct Plan {
 using PlanRef = std::shared_ptr<Plan>;
 using Replayed = std::shared_ptr<const std::vector<PlanRef>>;
 
-// The twin of nccl.Failures. A weak reference to a backend would put off its destructor; one to a group does not.
+// The twin of tracking.GroupFailures. A weak reference to a backend would put off its destructor; one to a group does not.
 class GroupFailure final : public rw::Probe {
 public:
     GroupFailure(const Group& group, c10::DeviceType device) : group_(group), device_(device) {}
@@ -48,16 +48,16 @@ public:
         uint64_t generation = generation_;
         lock.unlock();
         bool is_lasting = false;
-        Known known{make(given, group, connect, is_lasting), c10::weak_intrusive_ptr(group)};
+        Cached cached{make(given, group, connect, is_lasting), c10::weak_intrusive_ptr(group)};
         Map dropped;
         lock.lock();
         if (is_lasting && generation == generation_) {
             if (plans_.size() >= MOST_PLANS || splits_ >= MOST_SPLITS) dropped.swap(plans_), splits_ = 0;
             splits_ += given.send_splits.size() + given.recv_splits.size();
-            plans_.emplace(given, known);
+            plans_.emplace(given, cached);
         }
         lock.unlock();  // before a plan is freed, which takes the GIL
-        return known.plan;
+        return cached.plan;
     }
 
     // The calls that a replay of this graph sends. It needs the GIL.
@@ -106,11 +106,11 @@ public:
 private:
     static constexpr size_t MOST_PLANS = 1024, MOST_SPLITS = 16384;
 
-    struct Known {
+    struct Cached {
         PlanRef plan;
         c10::weak_intrusive_ptr<c10d::ProcessGroup> group;  // so that no other group takes its address
     };
-    using Map = std::unordered_map<Arguments, Known, Arguments::Hash>;
+    using Map = std::unordered_map<Arguments, Cached, Arguments::Hash>;
 
     static py::tuple as_tuple(const Numbers& numbers) {
         py::tuple made(numbers.size());
@@ -151,7 +151,7 @@ private:
 };
 Plans* plans;
 
-// The twin of works.on_device, with the current stream there.
+// The twin of streams.on_device, with the current stream there.
 class OnDevice {
 public:
     uint64_t stream = 0;

@@ -14,7 +14,7 @@ using Lock = std::lock_guard<std::mutex>;
 
 // What bridge.py has handed over. It is never freed, as the interpreter may be gone by then.
 struct Python {
-    py::object seam, claims, estimating, writer_object;
+    py::object answers, claims, estimating, writer_object;
     uint64_t foreign_stream;
     std::atomic<rw::TaskWriter*> writer = nullptr;
     std::atomic<unsigned long> main_thread = 0;
@@ -28,7 +28,7 @@ bool is_recording() { return python->is_enabled && Py_IsInitialized(); }
 // It needs the GIL.
 template <class... Given>
 py::object ask(const char* name, Given&&... given) {
-    return python->seam.attr(name)(std::forward<Given>(given)...);
+    return python->answers.attr(name)(std::forward<Given>(given)...);
 }
 
 // An object that any thread may drop, with or without the GIL.

@@ -10,14 +10,15 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from rankwatch.record import Recipe, compiled
-from rankwatch_torch import versions
+from rankwatch.record import Recipe, with_task_writer
+from rankwatch_torch import VERSIONS
 
 _SOURCES = ("kernels.cpp", "python.h", "arguments.h", "plans.h", "works.h", "ddp.h", "calls.h")
 
 
 @functools.cache
 def recipe() -> Recipe | None:
+    """The recipe, or None where torch is missing or too old."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
@@ -28,25 +29,21 @@ def recipe() -> Recipe | None:
     except OSError:
         return None
     version = re.search(r"__version__ = ['\"](.*?)['\"]", about)
-    release = versions.parse(version[1]) if version else versions.NEWEST
-    if release < versions.OLDEST:
+    release = VERSIONS.parse(version[1]) if version else VERSIONS.newest
+    if release < VERSIONS.oldest:
         return None
     abi = _pybind_abi(home / "lib" / "libtorch_python.so") if release < (2, 9) else ()
-    return Recipe(
+    own = Recipe(
         "rankwatch_kernels",
-        (*map(Path(__file__).with_name, _SOURCES), *compiled.HEADERS),
-        ("-std=c++20", *compiled.FLAGS, *abi, "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        tuple(map(Path(__file__).with_name, _SOURCES)),
+        ("-std=c++20", *abi, "-lc10", "-ltorch_cpu", "-ltorch_python"),
         against=f"torch {version[1] if version else ''}",
         build_id=f"{about}{sizes}",
-        paths=(
-            f"-I{home}/include",
-            f"-I{home}/include/torch/csrc/api/include",
-            f"-L{home}/lib",
-            f"-iquote{compiled.FOLDER}",
-        ),
+        paths=(f"-I{home}/include", f"-I{home}/include/torch/csrc/api/include", f"-L{home}/lib"),
         prepare=functools.partial(importlib.import_module, "torch.distributed"),
         check=_check,
     )
+    return with_task_writer(own)
 
 
 def _pybind_abi(library: Path) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-// The twin of works.py and of the core's inflight.py, whose docstrings hold here too.
+// The twin of the core's tracking/works.py and inflight.py, whose docstrings hold here too.
 #pragma once
 
 #include <list>

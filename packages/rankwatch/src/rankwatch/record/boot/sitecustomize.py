@@ -22,11 +22,11 @@ def _attach(package: str) -> None:
     try:
         import _rankwatch_startup
     except Exception:
-        path = os.path.join(package, "lacking.py")
-        lacking = {}  # type: ignore[var-annotated]
+        path = os.path.join(package, "missing_adapters.py")
+        names = {}  # type: ignore[var-annotated]
         with open(path, "rb") as file:
-            exec(compile(file.read(), path, "exec"), lacking)  # runpy would import a dozen modules
-        lacking["watch"](os.environ.get("RANKWATCH_SPOOL", os.devnull), set())
+            exec(compile(file.read(), path, "exec"), names)  # runpy would import a dozen modules
+        names["watch"](os.environ.get("RANKWATCH_SPOOL", os.devnull), set())
     else:
         _rankwatch_startup.start()
 

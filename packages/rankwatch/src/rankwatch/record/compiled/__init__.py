@@ -1,6 +1,6 @@
 """The compiled recorder: modules that are built on the user's machine, and that a job never waits for."""
 
 from rankwatch.record.compiled.cache import Modules, Recipe
-from rankwatch.record.compiled.core import CORE, FLAGS, FOLDER, HEADERS, task_writer
+from rankwatch.record.compiled.core import CORE, task_writer, with_task_writer
 
-__all__ = ["CORE", "FLAGS", "FOLDER", "HEADERS", "Modules", "Recipe", "task_writer"]
+__all__ = ["CORE", "Modules", "Recipe", "task_writer", "with_task_writer"]

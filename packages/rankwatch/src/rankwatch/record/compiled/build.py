@@ -19,6 +19,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from rankwatch.atomic import replace_file
 from rankwatch.journal import spool
 from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record.compiled import cache
@@ -64,7 +65,7 @@ def build(recipe: Recipe, *, retry: bool = True) -> bool:
                 return False
             if not retry and _has_just_failed(recipe):
                 raise Unavailable(f"building it failed; see {_log(recipe)}")
-            _publish(recipe.path, cache.sealed(_compile(recipe, compiler)))
+            replace_file(recipe.path, [cache.sealed(_compile(recipe, compiler))])
             _log(recipe).unlink(missing_ok=True)
     except OSError as error:
         raise Unavailable(f"{error}; {cache.FOLDER} chooses the folder") from None
@@ -115,17 +116,8 @@ def _step(recipe: Recipe, what: str, command: list[str]) -> None:
     except subprocess.TimeoutExpired:
         raise Unavailable(f"{what} took more than {_LONGEST_STEP} s") from None
     if done.returncode:
-        _publish(_log(recipe), os.fsencode(shlex.join(command)) + b"\n" + done.stdout + done.stderr)
+        replace_file(_log(recipe), [os.fsencode(shlex.join(command)), b"\n", done.stdout, done.stderr])
         raise Unavailable(f"{what} ended with status {done.returncode}; see {_log(recipe)}")
-
-
-def _publish(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _has_just_failed(recipe: Recipe) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import mmap
 import time
 from collections.abc import Callable
@@ -29,14 +30,19 @@ _CONSTANTS = {
 }
 _NUMBERS = "".join(f"constexpr long {name} = {value};" for name, value in _CONSTANTS.items())
 
-FOLDER = Path(__file__).parent
-HEADERS = tuple(
-    FOLDER / f"{name}.h" for name in ("writer", "events", "task", "order", "pool", "ring", "sites", "cuda", "constants")
+_FOLDER = Path(__file__).parent
+_HEADERS = tuple(
+    _FOLDER / f"{name}.h" for name in ("writer", "events", "task", "order", "pool", "ring", "sites", "cuda", "constants")
 )
-"""An adapter's module that includes writer.h is built from these too, with `FLAGS`."""
-FLAGS = ("-pthread", f"-DRANKWATCH_CONSTANTS={_NUMBERS}constexpr int STICKY[] = {{{str(sorted(cuda.STICKY))[1:-1]}}};")
+_FLAGS = ("-pthread", f"-DRANKWATCH_CONSTANTS={_NUMBERS}constexpr int STICKY[] = {{{str(sorted(cuda.STICKY))[1:-1]}}};")
 
-CORE = Recipe("rankwatch_ledger", (FOLDER / "module.cpp", FOLDER / "terminate.h", *HEADERS), ("-std=c++17", *FLAGS))
+CORE = Recipe("rankwatch_writer", (_FOLDER / "module.cpp", _FOLDER / "terminate.h", *_HEADERS), ("-std=c++17", *_FLAGS))
+
+
+def with_task_writer(recipe: Recipe) -> Recipe:
+    """The recipe, with all that its source needs to `#include "writer.h"` and write tasks by itself."""
+    sources, flags = (*recipe.sources, *_HEADERS), (*_FLAGS, *recipe.flags)
+    return dataclasses.replace(recipe, sources=sources, flags=flags, paths=(*recipe.paths, f"-iquote{_FOLDER}"))
 
 
 def task_writer(

@@ -251,7 +251,7 @@ PyMethodDef record_methods[] = {{"pack", pack, METH_NOARGS, nullptr}, {}};
 PyType_Slot record_slots[] = {
     {Py_tp_getset, record_getters}, {Py_tp_methods, record_methods}, {Py_tp_dealloc, (void*)free_record}, {}};
 PyType_Spec record_spec = {
-    "rankwatch_ledger.Record", sizeof(Record), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, record_slots};
+    "rankwatch_writer.Record", sizeof(Record), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, record_slots};
 
 PyObject* new_writer(PyTypeObject* type, PyObject* args, PyObject*) {
     static uint64_t made;
@@ -331,14 +331,14 @@ PyType_Slot writer_slots[] = {
     {Py_tp_new, (void*)new_writer},  {Py_tp_dealloc, (void*)free_writer}, {Py_tp_traverse, (void*)traverse_writer},
     {Py_tp_methods, writer_methods}, {Py_tp_getset, writer_getters},      {},
 };
-PyType_Spec writer_spec = {"rankwatch_ledger.TaskWriter", sizeof(Writer), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, writer_slots};
+PyType_Spec writer_spec = {"rankwatch_writer.TaskWriter", sizeof(Writer), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, writer_slots};
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "rankwatch_ledger", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "rankwatch_writer", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace rankwatch
 
-PyMODINIT_FUNC PyInit_rankwatch_ledger() try {
+PyMODINIT_FUNC PyInit_rankwatch_writer() try {
     using namespace rankwatch;
     record_type = (PyTypeObject*)Py_NewRef(Owned(PyType_FromSpec(&record_spec)).object);
     Owned module(PyModule_Create(&definition)), writer_type(PyType_FromSpec(&writer_spec));

@@ -9,16 +9,16 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from copy import copy
 from math import prod
 from typing import Any
 
-from rankwatch import Call
+from rankwatch import Call, State
 from rankwatch.record import After, Patches, Record, Recorder
 from rankwatch_paddle import private
-from rankwatch_paddle.record.calls import dtype_name
-from rankwatch_paddle.record.flights import Flights
-from rankwatch_paddle.record.groups import Groups, Known
+from rankwatch_paddle.record.ops import dtype_name
+from rankwatch_paddle.record.intercept import Calls
+from rankwatch.record.tracking import CallPlan
+from rankwatch_paddle.record.groups import Groups, PaddleGroup
 
 
 class Buckets:
@@ -44,16 +44,18 @@ class Buckets:
 
     @property
     def are_out(self) -> bool:
+        """Whether every bucket of this step has been sent."""
         return self._next == len(self._buckets)
 
     def prepare(self, outputs: Iterable[Any]) -> None:
-        """Without `find_unused_parameters`, Paddle looks for them in the first step alone."""
+        """Start a step. Without `find_unused_parameters`, Paddle looks for them in the first step alone."""
         if self._finds_unused or self._unused is None:
             reached = _nodes_behind(outputs)
             self._unused = [index for index, node in enumerate(self._nodes) if node not in reached]
         self._to_mark, self._waiting, self._next = list(self._unused), list(map(set, self._buckets)), 0
 
     def ready(self, index: int) -> list[Call]:
+        """The calls that go out now that this parameter has its gradient."""
         if self.are_out:
             return []  # under no_sync, or after the last bucket
         for one in (*self._to_mark, index):
@@ -61,7 +63,7 @@ class Buckets:
         first, self._to_mark = self._next, []
         while not self.are_out and not self._waiting[self._next]:
             self._next += 1
-        launched = list(map(copy, self._calls[first : self._next]))
+        launched = self._calls[first : self._next]
         return [*launched, _sum("int32", len(self._nodes))] if self.are_out and self._finds_unused else launched
 
 
@@ -80,14 +82,17 @@ def _nodes_behind(outputs: Iterable[Any]) -> set[int]:
 
 
 class Reducers:
-    def __init__(self, recorder: Recorder, groups: Groups, flights: Flights) -> None:
+    """Observes each DataParallel's reducer, and records the calls that it makes."""
+
+    def __init__(self, recorder: Recorder, groups: Groups, calls: Calls) -> None:
         self._recorder = recorder
         self._groups = groups
-        self._flights = flights
+        self._calls = calls
         self._buckets: weakref.WeakKeyDictionary[Any, Buckets] = weakref.WeakKeyDictionary()
-        self._in_hook: dict[Buckets, tuple[Known, list[Record]]] = {}
+        self._in_hook: dict[Buckets, list[tuple[CallPlan, Record]]] = {}
 
     def install(self, patches: Patches) -> None:
+        """Wrap the making of a reducer, the start of its step, and the backward pass."""
         around, core = self._recorder.around, private.core
         patches.wrap(core.EagerReducer, "__init__", around(self._made))
         patches.wrap(core.EagerReducer, "prepare_for_backward", around(self._prepare))
@@ -105,10 +110,10 @@ class Reducers:
     ) -> After | None:
         if process_group is None:
             return None
-        buckets, known = Buckets(parameters, indices, sparse, finds_unused), self._groups.lookup(process_group)
+        buckets, group = Buckets(parameters, indices, sparse, finds_unused), self._groups.lookup(process_group)
         before, after = self._recorder.shield(self._before_hook), self._recorder.shield(self._after_hook)
         for index, parameter in enumerate(parameters):
-            private.after_gradient(parameter, functools.partial(before, known, buckets, index))
+            private.after_gradient(parameter, functools.partial(before, group, buckets, index))
 
         def made(_result: None, error: BaseException | None) -> None:
             if error is None:
@@ -121,31 +126,34 @@ class Reducers:
     def _prepare(self, reducer: Any, tensors: Sequence[Any]) -> After | None:
         buckets = self._buckets.get(reducer)
         if buckets is None:  # it is older than the recording, and does not show its group
-            self._groups.stop_counting_all()
+            self._groups.adopt()
+            self._groups.stop_counting(*self._groups.tracked.values())
             return None
         return lambda _result, error: None if error else buckets.prepare(tensors)
 
-    def _before_hook(self, known: Known, buckets: Buckets, index: int) -> None:
-        records: list[Record] = []
+    def _before_hook(self, group: PaddleGroup, buckets: Buckets, index: int) -> None:
+        issued: list[tuple[CallPlan, Record]] = []
         for call in buckets.ready(index):
-            if records:  # only the last is seen to end
-                self._recorder.started(records[-1], None, waits_seen=True)
-            records += filter(None, [self._flights.begin(known, self._groups.open_handle(known), call)])
-        if records:
-            self._in_hook[buckets] = (known, records)
+            if issued:  # only the last is seen to end
+                self._recorder.started(issued[-1][1], None, waits_seen=True)
+            plan = self._calls.plans.of(group, call)
+            if self._groups.admits_call(group) and (record := self._calls.tracker.issue(plan)):
+                issued.append((plan, record))
+        if issued:
+            self._in_hook[buckets] = issued
 
     def _after_hook(self, buckets: Buckets) -> None:
-        _, records = self._in_hook.pop(buckets, (None, []))
-        for record in records:
-            if not record.stream or (buckets.are_out and record is records[-1]):
-                self._flights.launched(record, None)  # the current stream waits for all of them after the last
+        issued = self._in_hook.pop(buckets, [])
+        for plan, record in issued:
+            if plan.is_on_host or (buckets.are_out and record is issued[-1][1]):
+                self._calls.returned(plan, record, None)  # the current stream waits for all of them after the last
             else:
                 self._recorder.started(record, None, waits_seen=True)
 
     def _backward_ended(self, _result: object, error: BaseException | None) -> None:
         """When Paddle's hook raises, ours after it does not run."""
         while error is not None and self._in_hook:
-            known, records = self._in_hook.popitem()[1]
-            self._recorder.fail(records[-1], error)
-            if known.handle and not self._recorder.hooks.is_comm_error(error):
-                self._recorder.groups.stop_counting(known.handle)  # some of them may have gone out
+            plan, record = self._in_hook.popitem()[1][-1]
+            self._recorder.fail(record, error)
+            if record.state is not State.FAILED:  # it was this rank's own error, and some of them may have gone out
+                self._groups.stop_counting(plan.group)

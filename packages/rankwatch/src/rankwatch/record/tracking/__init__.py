@@ -1,0 +1,31 @@
+"""What the adapters of frameworks with groups, asynchronous calls and GPUs share. See docs/plugins.md."""
+
+from rankwatch.record.tracking.calls import CallTracker, ReturnedCall
+from rankwatch.record.tracking.failures import GroupFailures
+from rankwatch.record.tracking.graphs import Graphs
+from rankwatch.record.tracking.groups import Arguments, GroupTracker, TrackedGroup
+from rankwatch.record.tracking.native import NativeModule, trial_recorder
+from rankwatch.record.tracking.plans import HOST_BACKENDS, CallPlan, NcclTraits, PlanCache, StreamApi, plan_on_nccl
+from rankwatch.record.tracking.switch import KernelSwitch
+from rankwatch.record.tracking.works import TrackedCall, Works
+
+__all__ = [
+    "HOST_BACKENDS",
+    "Arguments",
+    "CallPlan",
+    "CallTracker",
+    "Graphs",
+    "GroupFailures",
+    "GroupTracker",
+    "KernelSwitch",
+    "NativeModule",
+    "NcclTraits",
+    "PlanCache",
+    "ReturnedCall",
+    "StreamApi",
+    "TrackedCall",
+    "TrackedGroup",
+    "Works",
+    "plan_on_nccl",
+    "trial_recorder",
+]

@@ -1,0 +1,126 @@
+"""From the start of a framework's call to its return, alone or in a batch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from rankwatch.journal.layout import Record
+from rankwatch.record.device import FOREIGN_STREAM
+from rankwatch.record.guard import After
+from rankwatch.record.inflight import Batches, InFlight
+from rankwatch.record.recorder import Recorder
+from rankwatch.record.tracking.graphs import Graphs
+from rankwatch.record.tracking.groups import CONNECT
+from rankwatch.record.tracking.plans import CallPlan, StreamApi
+from rankwatch.record.tracking.works import Works
+from rankwatch.task import Call, State
+
+Returned = Callable[[CallPlan, Record, Any, Sequence[int]], None]
+"""Takes a call that has returned: its plan, its record, its Work or None, and the addresses of its outputs."""
+
+
+class ReturnedCall(NamedTuple):
+    """A call of a batch that is yet to be launched."""
+
+    plan: CallPlan
+    record: Record
+    work: Any
+    outputs: Sequence[int]
+
+
+class CallTracker:
+    """Records each call by its plan, and hands one that has returned to `returned`, unless it is in a batch."""
+
+    def __init__(self, recorder: Recorder, streams: StreamApi, graphs: Graphs, returned: Returned) -> None:
+        self.batches = Batches(recorder)
+        self.works = Works(recorder, streams)
+        self._recorder = recorder
+        self._streams = streams
+        self._graphs = graphs
+        self._returned = returned
+        self._in_batch: dict[int, list[ReturnedCall]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no batch is open, and no wait for a call on the host is yet to come."""
+        return not self.batches.any_is_open and not self.works.has_open_call_on_host
+
+    def issue(self, plan: CallPlan, batch: InFlight | None = None, caller: FrameType | None = None) -> Record | None:
+        """Record a call that is about to be made, and leave the rest to the adapter. One that is captured gets None."""
+        begin, handle = self._recorder.begin, plan.group.handle
+        if not plan.is_on_nccl:
+            stream = 0 if plan.is_on_host else FOREIGN_STREAM
+            return begin(
+                handle,
+                plan.backend,
+                plan.call,
+                numbered=plan.numbered,
+                stream=stream,
+                timed=plan.is_timed,
+                on_behalf_of=caller,
+            )
+        with self._streams.on_device(plan.device):
+            if self._streams.capturing():
+                self._graphs.capture(plan)
+                return None
+            record = begin(
+                handle,
+                plan.backend,
+                plan.call,
+                numbered=plan.numbered,
+                stream=self._streams.current(plan.device),
+                batched=batch is not None,
+                on_behalf_of=caller,
+                shared=plan.shared,
+                first=batch.first if batch else None,
+            )
+        if batch:
+            batch.first = batch.first or record
+        return record
+
+    def begin(
+        self,
+        plan: CallPlan,
+        work_in: Callable[[Any], Any],
+        outputs: Sequence[int] = (),
+        caller: FrameType | None = None,
+    ) -> After | None:
+        """Record a call that is about to be made. What it returns takes the outcome.
+
+        `work_in` finds the Work in the call's result. `caller` is another thread's frame, for which this one works.
+        """
+        recorder, batch = self._recorder, self.batches.current() if plan.is_on_nccl else None
+        record, connect = self.issue(plan, batch, caller), None
+        if record is None:
+            return None
+        if plan.connects and plan.take_first_use():
+            connect = recorder.begin(plan.handle, CONNECT, Call("connect"), on_behalf_of=caller)
+        is_claimed = bool(recorder.claims) and threading.get_ident() in recorder.claims
+
+        def after(result: Any, error: BaseException | None) -> None:
+            if connect:
+                has_failed = error is not None and recorder.hooks.is_comm_error(error)
+                recorder.finish(connect, State.FAILED if has_failed else State.FINISHED)
+            if is_claimed:
+                return
+            if error is not None:
+                recorder.fail(record, error)
+            elif batch is None:
+                self._returned(plan, record, work_in(result), outputs)
+            else:
+                call = ReturnedCall(plan, record, work_in(result), outputs)
+                self._in_batch.setdefault(threading.get_ident(), []).append(call)
+                self.batches.add(batch, record)
+
+        return after
+
+    def end_batch(self, launched: Callable[[list[ReturnedCall], Any], None]) -> After | None:
+        """The framework is about to end this thread's batch. If that launches it, `launched` gets it and the result."""
+        batch = self.batches.end()
+        if batch is None:
+            return None
+        calls = self._in_batch.pop(threading.get_ident())
+        return lambda result, error: launched(calls, result) if error is None else batch.fail(error)
