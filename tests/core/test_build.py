@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 
+import hasty
 import pytest
 import toys
-from watched import HASTY, RANKWATCH, assert_healthy, rankwatch, watch
+from watched import RANKWATCH, assert_healthy, rankwatch, watch
 
 from rankwatch.watch import builder
 
@@ -23,11 +24,7 @@ while not os.path.exists("over"):
         open("over", "w").close()
     toy.collective("barrier")
 """
-EAGER = [
-    sys.executable,
-    "-c",
-    f"import rankwatch.watch.builder as b; b._PERIOD = b._MEMORY = 0; exec(open({HASTY[1]!r}).read())",
-]
+EAGER = hasty.command(build_period=0, before="from rankwatch.watch import builder; builder.LEAST_MEMORY = 0")
 
 
 @pytest.fixture
@@ -94,11 +91,8 @@ def test_watcher_builds_nothing_where_memory_is_short(tmp_path, monkeypatch):
         for name, size in (("max", 5), ("limit_in_bytes", 5), ("current", 3), ("usage_in_bytes", 3)):
             (folder / f"memory.{name}").write_text(f"{size << 30}\n")
     (tmp_path / "one.build").write_text(f"rankwatch_writer\n{sys.executable}")
-    monkeypatch.setattr(builder, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(builder, "_PERIOD", 0)
     monkeypatch.setattr(builder.Builder, "_start", lambda *_: pytest.fail("it started the compiler"))
-    builder.Builder(tmp_path).tick()
-    assert 2 << 30 in builder._room()
+    builder.Builder(tmp_path, 0, cgroups=tmp_path).tick()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import hasty
 import pytest
 import toys
 from watched import RANKWATCH, Run, rankwatch, until, watch
@@ -70,8 +71,8 @@ def test_bug_in_one_ranks_recorder_blames_no_one(tmp_path):
 
 
 def test_bug_in_the_watcher(tmp_path):
-    bug = "import rankwatch.watch.worlds as w, rankwatch.cli.main as m; w.Worlds.seat = None; m.main()"
-    run = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env(), watcher=[sys.executable, "-c", bug])
+    bug = "from rankwatch.journal.reader import JournalReader; JournalReader.read = None"
+    run = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env(), watcher=hasty.command(before=bug))
     assert_unharmed(run, "the watcher stopped on TypeError")
     assert run.verdict["cause"] == "unknown"
 

@@ -130,7 +130,12 @@ def test_adapter_requires_no_framework():
 def test_calls_that_differ_in_dtype_size_or_op_alone_are_not_taken_for_each_other():
     reduce = paddle.base.core.ReduceOp
     kinds = [
-        (dtype, size, op) for dtype in ("float32", "int32", "int64") for size in (1, 2) for op in (reduce.SUM, reduce.MAX)
+        (dtype, size, op)
+        for dtype in ("float32", "int32", "int64")
+        for size in (1, 2)
+        for op in (reduce.SUM, reduce.MAX)
     ]
-    first, again = ([ops.cache_key((paddle.zeros([size], dtype), op, True)) for dtype, size, op in kinds] for _ in range(2))
+    first, again = (
+        [ops.cache_key((paddle.zeros([size], dtype), op, True)) for dtype, size, op in kinds] for _ in range(2)
+    )
     assert first == again and len(set(first)) == len(kinds)

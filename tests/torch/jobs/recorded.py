@@ -1,4 +1,7 @@
-"""Each scenario makes calls on two ranks. The test reads them back from rank 1's journal."""
+"""Each scenario makes calls on two ranks. The test reads them back from rank 1's journal, by their stacks.
+
+The scenarios that the arguments name run in turn in one world, as starting torch is most of a job's time.
+"""
 
 import gc
 import inspect
@@ -19,6 +22,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
 from rankwatch.record import attach
+
+
+def wait_for_a_tick():
+    """Return once one has begun and ended."""
+    ticks = threading.Semaphore(0)
+    attach.recorder.monitor.each_tick(ticks.release)
+    for _ in range(2):
+        assert ticks.acquire(timeout=60)
 
 
 def every_op(rank):
@@ -56,7 +67,7 @@ def every_op(rank):
 def ddp(rank):
     model = DistributedDataParallel(torch.nn.Linear(4, 4))
     model(torch.ones(4)).sum().backward()
-    time.sleep(0.5)  # DDP's constructor waits in C++, so only the monitor's next poll sees those calls end
+    wait_for_a_tick()  # DDP's constructor waits in C++, so only the monitor's next poll sees those calls end
 
 
 def fsdp(rank):
@@ -146,12 +157,17 @@ def many_in_flight_on_two_threads(rank):
 
 def held_work_keeps_its_references(rank):
     """The recorder's ticks look at a call that stays open."""
-    time.sleep(2 * rank)
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        store.wait(["counted"])
     work = dist.all_reduce(torch.ones(1), async_op=True)
-    time.sleep(0.8 * (1 - rank))  # the Python recorder holds it until a tick
-    references = sys.getrefcount(work)
-    time.sleep(0.8 * (1 - rank))
-    assert rank or sys.getrefcount(work) == references
+    if rank == 0:
+        wait_for_a_tick()  # the Python recorder holds it until the second
+        wait_for_a_tick()
+        references = sys.getrefcount(work)
+        wait_for_a_tick()
+        assert sys.getrefcount(work) == references
+        store.set("counted", "")
     work.wait()
 
 
@@ -221,5 +237,10 @@ def wrapped_names_behave(rank):
     assert list(inspect.signature(torch.cuda.Event.record).parameters) == ["self", "stream"]
 
 
+def in_turn(rank):
+    for name in sys.argv[1:]:
+        globals()[name](rank)
+
+
 if __name__ == "__main__":
-    play(globals())
+    play({sys.argv[1]: in_turn})

@@ -14,11 +14,11 @@ from typing import Any
 
 from rankwatch import Call, State
 from rankwatch.record import After, Patches, Record, Recorder
-from rankwatch_paddle import private
-from rankwatch_paddle.record.ops import dtype_name
-from rankwatch_paddle.record.intercept import Calls
 from rankwatch.record.tracking import CallPlan
+from rankwatch_paddle import private
 from rankwatch_paddle.record.groups import Groups, PaddleGroup
+from rankwatch_paddle.record.intercept import Calls
+from rankwatch_paddle.record.ops import dtype_name
 
 
 class Buckets:

@@ -69,7 +69,9 @@ class Groups(GroupTracker[PaddleGroup]):
             return None
         handle = self.enter(place.rendezvous, place.rank, place.size)
         # It returns None for a backend that has no process groups.
-        return self.begin_init(handle, "paddle", lambda group: self.fail_init() if group is None else self._track(group, handle))
+        return self.begin_init(
+            handle, "paddle", lambda group: self.fail_init() if group is None else self._track(group, handle)
+        )
 
     def _create(self, arguments: Arguments) -> After | None:
         self.adopt()

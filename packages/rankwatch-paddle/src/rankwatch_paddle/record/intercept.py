@@ -69,7 +69,8 @@ class Calls:
 
     def _operator(self, schema: ops.OpSchema, /, *args: Any, **kwargs: Any) -> After | None:
         if not schema.parameters:
-            args, kwargs = (), {name: value for name, value in itertools.pairwise(args) if isinstance(name, str)}
+            kwargs = {name: value for name, value in itertools.pairwise(args) if isinstance(name, str)}
+            args = ()
         given = ops.bind(schema, args, kwargs)
         id = given.get("ring_id", 0)
         group = self._groups.by_id(id) if isinstance(id, int) and given.get("nranks") != 1 else None

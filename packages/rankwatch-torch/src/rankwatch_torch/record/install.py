@@ -44,7 +44,9 @@ def _install_calls(recorder: Recorder, plans: Plans, patches: Patches, undo: Exi
         backward = private.backward_code()
         passes = sum(code is backward for codes in stacks.values() for code in codes)
         is_between = passes == 1 if backward_has_ended else passes == 0 and private.backward_pass() is None
-        return is_between and kernels.can_be_replaced({thread for thread in others if stacks[thread][0] is not backward})
+        return is_between and kernels.can_be_replaced(
+            {thread for thread in others if stacks[thread][0] is not backward}
+        )
 
     install_compiled = functools.partial(bridge.install, recorder, plans, graphs, patches, undo)
     switch = KernelSwitch(recorder, Patches(private.hide_from_compiler), install_compiled, can_switch)

@@ -38,6 +38,8 @@ class Plans:
             self._groups.recorder.warn(warning)
         if streams.is_nccl(backend) and device.type != "cpu":
             traits = nccl.traits_of(native, device, is_eager=group.is_eager)
-            return plan_on_nccl(group, backend, call, numbered, traits, batched, device, given.is_async, schema.is_known)
+            return plan_on_nccl(
+                group, backend, call, numbered, traits, batched, device, given.is_async, schema.is_known
+            )
         is_on_host = device.type == "cpu" or backend in HOST_BACKENDS
         return CallPlan(group, backend, call, numbered, device, is_on_host, is_timed=call.op == "monitored_barrier")

@@ -87,7 +87,12 @@ class EventTracker:
 
     def mark_end(self, launch: Launch, stream: int, *, is_sync: bool) -> None:
         followed = self._by_index.get(launch.index)
-        if followed and not followed.end and cuda.device_of(stream) == followed.device and self._is_current(followed.device):
+        if (
+            followed
+            and not followed.end
+            and cuda.device_of(stream) == followed.device
+            and self._is_current(followed.device)
+        ):
             followed.before_wait = followed.start if is_sync else followed.before_wait
             followed.end = self._place(followed, stream)
 
@@ -166,7 +171,9 @@ class EventTracker:
         for stride in _STRIDES:
             for place in range(count + stride - 1, len(launches), stride):
                 followed = launches[place]
-                if followed.records[0].state is State.FINISHED or (followed.end and self._runtime.has_passed(followed.end)):
+                if followed.records[0].state is State.FINISHED or (
+                    followed.end and self._runtime.has_passed(followed.end)
+                ):
                     count = place + 1
                 elif followed.end:
                     break

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from types import FrameType
 
 from rankwatch import frameworks

@@ -15,7 +15,6 @@ import sys
 import sysconfig
 import tempfile
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 

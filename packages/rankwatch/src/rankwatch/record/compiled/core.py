@@ -32,7 +32,8 @@ _NUMBERS = "".join(f"constexpr long {name} = {value};" for name, value in _CONST
 
 _FOLDER = Path(__file__).parent
 _HEADERS = tuple(
-    _FOLDER / f"{name}.h" for name in ("writer", "events", "task", "order", "pool", "ring", "sites", "cuda", "constants")
+    _FOLDER / f"{name}.h"
+    for name in ("writer", "events", "task", "order", "pool", "ring", "sites", "cuda", "constants")
 )
 _FLAGS = ("-pthread", f"-DRANKWATCH_CONSTANTS={_NUMBERS}constexpr int STICKY[] = {{{str(sorted(cuda.STICKY))[1:-1]}}};")
 

@@ -52,8 +52,11 @@ class NativeModule:
             "fail": recorder.fail,
             "is_comm_error": recorder.hooks.is_comm_error,
         }
-        functions = {name: recorder.shield(answer) for name, answer in (own | answers).items()}
-        functions["broke"] = lambda error: recorder.guard.handle(error)
+
+        def broke(error: BaseException) -> bool:
+            return recorder.guard.handle(error)
+
+        functions = {"broke": broke, **{name: recorder.shield(answer) for name, answer in (own | answers).items()}}
         for function in functions.values():
             prepare(function)
         self._module.install(SimpleNamespace(**functions), recorder.claims, muted, FOREIGN_STREAM)

@@ -45,7 +45,7 @@ class KernelSwitch:
         return bool(module)
 
     def is_replaced(self, *where: object) -> bool:
-        """Switch now, if that is possible, and say whether the compiled module serves. The wrappers ask at each call."""
+        """Switch now, if possible, and say whether the compiled module serves. The wrappers ask at each call."""
         return bool(self._built and self._shielded_switch(*where))
 
     def _offer(self, module: ModuleType) -> None:
