@@ -48,8 +48,14 @@ def test_verdict_names_the_users_lines_and_no_stack_shows_the_adapter(tmp_path, 
     assert {Path(site["file"]).name for site in run.verdict["sites"]} == {"job.py"}
     files = {Path(frame.file).name for task in tasks_of(run, rank=1) for frame in task.stack}
     assert {"job.py", "world.py"} <= files and "rankwatch_filecomm.py" not in files
-    live_stacks = (run.folder / "attempts" / "1" / "evidence.json").read_text()
-    assert "_exchange" in live_stacks and "rankwatch_filecomm.py" not in live_stacks
+
+
+def test_stack_that_the_watcher_reads_does_not_show_the_adapter_either(tmp_path, env):
+    crash = "filecomm.middleware.insert(0, lambda *_: os.abort())"
+    (tmp_path / "job.py").write_text(f"import filecomm, os\nworld = filecomm.World('.', 0, 1)\n{crash}\nworld.barrier()")
+    run = watch(tmp_path, [sys.executable, "job.py"], env=env)
+    evidence = (run.folder / "attempts" / "1" / "evidence.json").read_text()
+    assert run.verdict["cause"] == "died" and "world.py" in evidence and "rankwatch_filecomm.py" not in evidence
 
 
 def test_python_that_lacks_it_is_told_how_to_install_it(tmp_path, env):
