@@ -68,7 +68,7 @@ if KIND == "paddle" and SIZE == 1:  # Paddle makes no group of one, and its func
     store = core.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), True, 1, 30)
     group = dist.collective.Group(0, 1, [0], core.ProcessGroupGloo.create(store, 0, 1, 1))
     if attach.recorder:
-        attach.recorder.natives[group] = attach.recorder.enter("alone", 0, 1)
+        attach.recorder.groups.bind(group, attach.recorder.groups.enter("alone", 0, 1))
 
     def all_reduce(tensor: Any) -> None:
         group.process_group.all_reduce(tensor, core.ReduceOp.SUM, True).wait()

@@ -51,8 +51,10 @@ def test_verdict_names_the_users_lines_and_no_stack_shows_the_adapter(tmp_path, 
 
 
 def test_stack_that_the_watcher_reads_does_not_show_the_adapter_either(tmp_path, env):
-    crash = "filecomm.middleware.insert(0, lambda *_: os.abort())"
-    (tmp_path / "job.py").write_text(f"import filecomm, os\nworld = filecomm.World('.', 0, 1)\n{crash}\nworld.barrier()")
+    crash = "filecomm.middleware.insert(0, lambda *_: faulthandler._sigsegv())"
+    (tmp_path / "job.py").write_text(
+        f"import faulthandler, filecomm\nworld = filecomm.World('.', 0, 1)\n{crash}\nworld.barrier()"
+    )
     run = watch(tmp_path, [sys.executable, "job.py"], env=env)
     evidence = (run.folder / "attempts" / "1" / "evidence.json").read_text()
     assert run.verdict["cause"] == "died" and "world.py" in evidence and "rankwatch_filecomm.py" not in evidence

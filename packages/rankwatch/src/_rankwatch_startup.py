@@ -30,6 +30,7 @@ _folders: "list[str]" = []
 
 
 def start() -> None:
+    """Attach now, or arrange to attach when a framework is imported. Outside a watched job it does nothing."""
     folder = os.environ.get(VARIABLE, "")
     try:
         packages, variables = (line.split() for line in _read(f"{folder}/{TRIGGERS}").decode().split("\n"))

@@ -14,6 +14,7 @@ def master() -> str:
 
 
 def place() -> Place | None:
+    """This rank's place in the job, or None where no launcher has given it one."""
     rank, size = number("PADDLE_TRAINER_ID"), number("PADDLE_TRAINERS_NUM")
     # No host: ranks may spell the same one differently.
     return None if rank is None or size is None else Place(rank, size, ("paddle", master().rpartition(":")[2]))

@@ -32,12 +32,12 @@ def operators() -> tuple[Any, Any]:
 
 
 def default_group() -> Any:
-    """None before `init_parallel_env`. `destroy_process_group` leaves it in working order."""
+    """The world's group, or None before `init_parallel_env`. `destroy_process_group` leaves it in working order."""
     return _collective._group_map_by_name.get(_collective._default_group_name)
 
 
 def named_groups() -> list[Any]:
-    """Those that Paddle made itself, oldest first."""
+    """The groups that Paddle made itself, oldest first."""
     return list(_collective._group_map_by_name.values())
 
 
@@ -50,16 +50,17 @@ def next_group() -> tuple[int, int | None]:
 
 
 def make_process_group(transport: str, store: Any, rank: int, size: int, id: int) -> Any:
+    """A process group among its members alone, which Paddle does not register."""
     return _collective._new_process_group_impl(transport, store, rank, size, "", None, group_id=id)
 
 
 def after_gradient(parameter: Any, hook: Callable[[], object]) -> None:
-    """Such hooks run in the order in which they were added, DataParallel's own among them."""
+    """Add a hook to a parameter's gradient. Hooks run in the order of their adding, DataParallel's among them."""
     parameter._register_backward_hook(hook)
 
 
 def node_of(tensor: Any) -> Any:
-    """`grad_fn`. Each read of that leaks a reference, which would keep the whole graph and its activations for ever."""
+    """A tensor's `grad_fn`. Each read of that leaks a reference, which would keep the whole graph for ever."""
     node = tensor.grad_fn
     if node is not None:
         references = sys.getrefcount(node)
@@ -70,7 +71,7 @@ def node_of(tensor: Any) -> Any:
 
 
 def part_of(tensor: Any, start: int, count: int) -> Any:
-    """Some of its elements, on the same memory. `view` would keep the shape under FLAGS_use_stride_kernel=0."""
+    """Some of a tensor's elements, on the same memory. `view` would keep the shape under FLAGS_use_stride_kernel=0."""
     flat = core.DenseTensor()
     flat._share_data_with(tensor.get_tensor())
     flat._set_dims([prod(tensor.shape)])
@@ -78,6 +79,7 @@ def part_of(tensor: Any, start: int, count: int) -> Any:
 
 
 def has_memory(tensor: Any) -> bool:
+    """Whether a tensor has been given its storage."""
     return bool(tensor._is_initialized())
 
 
@@ -87,9 +89,10 @@ def hide_from_compiler(folders: Iterable[str]) -> None:
 
 
 def process_group_of(group: Any) -> Any:
-    """Without the property, by which the API learns that the job uses one of its groups."""
+    """A Group's process group, without the property by which the API learns that the job uses one of its groups."""
     return group._pg
 
 
 def set_process_group(group: Any, process_group: Any) -> None:
+    """Give a Group the process group that runs its calls."""
     group._pg = process_group

@@ -48,11 +48,7 @@ def install(recorder: Recorder, patches: Patches) -> None:
         return _on_a_gpu(stream, lambda number: order.wait_event(event, number))
 
     def wait_stream(waiter: Any, stream: Any) -> After:
-        def tell(number: int) -> None:
-            order.record_event(stream, _number(stream))
-            order.wait_event(stream, number)
-
-        return _on_a_gpu(waiter, tell)
+        return _on_a_gpu(waiter, lambda number: order.wait_stream(stream, _number(stream), number))
 
     patches.wrap(paddle.device.Event, "record", recorder.around(record))
     patches.wrap(paddle.device.Stream, "wait_event", recorder.around(wait_event))

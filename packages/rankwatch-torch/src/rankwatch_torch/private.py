@@ -48,21 +48,23 @@ def is_imported() -> bool:
 
 
 def default_store() -> Any:
+    """The store of the default group."""
     return c10d._get_default_store()
 
 
 def live_groups() -> Collection[Any]:
-    """`destroy_process_group()` empties it."""
+    """The groups that c10d knows. `destroy_process_group()` empties it."""
     groups: Collection[Any] = c10d._pg_map
     return groups
 
 
 def named_groups() -> list[Any]:
-    """Those that c10d made itself, oldest first."""
+    """The groups that c10d made itself, oldest first."""
     return list(c10d._world.pg_names)
 
 
 def backend_on_cpu(group: Any) -> Any:
+    """The object that runs the group's calls on the CPU."""
     return backend_on(group, torch.device("cpu"))
 
 
@@ -81,7 +83,7 @@ def has_nccl2() -> bool:
 
 
 def nccl_options() -> Any:
-    """For a group whose communicator is made at its first call."""
+    """The options for a group whose communicator is made at its first call."""
     options = c10d.ProcessGroupNCCL.Options()
     if has_nccl2():
         options.lazy_init = True
@@ -102,7 +104,7 @@ def make_group(
     transports: Mapping[str, str],
     timeout: timedelta,
 ) -> Any:
-    """Among its members alone. `new_group` needs a default group, and with eager NCCL every rank."""
+    """Make a group among its members alone. `new_group` needs a default group, and with eager NCCL every rank."""
     dist: Any = torch.distributed
     group, kinds = dist.ProcessGroup(store, rank, len(members)), dist.ProcessGroup.BackendType
     for device, transport in transports.items():
@@ -236,6 +238,7 @@ def stream_handle(stream_id: int, device: int) -> int:
 
 
 def library(namespace: str) -> Any:
+    """A library for `add_kernel` to add the kernels of a namespace's ops to."""
     return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
 
 
@@ -266,6 +269,7 @@ def add_kernel(
 
 
 def remove_kernels(library: Any) -> None:
+    """Take a library's kernels out of the dispatcher."""
     library._destroy()
 
 
@@ -283,6 +287,7 @@ def plain_tensors() -> Any:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has no data, so that a call on it sends nothing."""
     return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
@@ -293,10 +298,11 @@ def backward_pass() -> int | None:
 
 
 def at_end_of_backward(callback: Callable[[], Any]) -> None:
+    """Have autograd call this once the current pass has computed its gradients."""
     hide_from_compiler(callback)
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def backward_code() -> CodeType:
-    """That of the function from which a thread enters autograd's engine."""
+    """The code of the function from which a thread enters autograd's engine."""
     return torch.autograd.graph._engine_run_backward.__code__

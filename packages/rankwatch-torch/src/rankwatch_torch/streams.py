@@ -58,6 +58,7 @@ def capturing() -> bool:
 
 
 def default_device() -> torch.device:
+    """The current GPU."""
     return torch.device("cuda", torch.cuda.current_device())
 
 

@@ -20,6 +20,7 @@ def is_the_jobs(error: BaseException) -> bool:
 
 
 def raised_by_signal_handler(error: BaseException) -> bool:
+    """Whether the exception's traceback passes through one of the job's signal handlers."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     codes = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     return any(frame.f_code in codes or _was_given(frame, caller) for caller, frame in pairwise(frames))

@@ -25,6 +25,8 @@ API = "rankwatch"
 
 
 class State(enum.Enum):
+    """How far a task has got."""
+
     ISSUED = "issued"
     """Inside the call. The backend may still refuse it."""
     STARTED = "started"
@@ -189,12 +191,12 @@ class CommTask:
 
     @property
     def op_name(self) -> str:
-        """As the user wrote it."""
+        """The op's name, as the user wrote it."""
         return SPELLINGS.get(self.backend, SPELLINGS[""]).get(self.op, self.op)
 
     @property
     def spelled(self) -> str:
-        """`all_reduce float32[8] sum`"""
+        """The call in words: `all_reduce float32[8] sum`."""
         parts = [self.op_name]
         if self.op == "new_group" and self.group:
             parts.append(f"[{numbers(self.group.members)}]")
@@ -212,14 +214,17 @@ class CommTask:
 
     @property
     def flow(self) -> ops.Flow:
+        """Which members must have made the call before it can end."""
         return ops.flow(self.op)
 
     @property
     def is_message(self) -> bool:
+        """Whether it is a send or a receive."""
         return self.op in ("send", "recv")
 
     @property
     def is_open(self) -> bool:
+        """Whether it has been issued or started, and has not ended."""
         return self.state in OPEN
 
     @property
@@ -232,9 +237,11 @@ class CommTask:
         return tuple(member for member in self.group.members if member != self.rank)
 
     def elements_to(self, member: int) -> int | None:
+        """How many elements it sends to a member, where that is known."""
         return self._split(self.send_splits, member)
 
     def elements_from(self, member: int) -> int | None:
+        """How many elements it expects from a member, where that is known."""
         return self._split(self.recv_splits, member)
 
     def _split(self, splits: tuple[int, ...], member: int) -> int | None:

@@ -111,7 +111,7 @@ def sizes(schedule: Any) -> tuple[int | None, int | None, int]:
     return stages, microbatches, getattr(schedule, "pp_group_size", 0)
 
 
-def seat(schedule: Any) -> tuple[int, Sequence[int]]:
+def row_and_ranks(schedule: Any) -> tuple[int, Sequence[int]]:
     """This rank's row of the schedule, and the global ranks of its pipeline."""
     is_single = _is_a(schedule, Loop.SINGLE.value)
     stage = schedule._stage if is_single else schedule._stages[0]
@@ -153,7 +153,7 @@ def hide_from_compiler(function: Any, *, and_callees: bool) -> None:
     function._torchdynamo_disable = True
 
 
-class PaddleSeat(NamedTuple):
+class PaddleRow(NamedTuple):
     """A rank's row in a Paddle pipeline, and that pipeline's sizes."""
 
     row: int
@@ -164,14 +164,14 @@ class PaddleSeat(NamedTuple):
     """It runs fleet's own 1F1B, with one stage on each rank."""
 
 
-def paddle_seat(model: Any) -> PaddleSeat | None:
+def paddle_row(model: Any) -> PaddleRow | None:
     """A rank's row in a model's pipeline. None where forwards and backwards are fused, and so pass no event."""
     if getattr(model, "overlap_schedule_mode", False):
         return None
     plain = sys.modules[PADDLE_SCHEDULES].PipelineParallel.forward_backward_pipeline
     stages = model.num_stages * (model._virtual_pp_world_size or 1)
     is_plain = type(model).forward_backward_pipeline is plain
-    return PaddleSeat(model.stage_id, tuple(model.pp_group.ranks), stages, model.accumulate_steps, is_plain)
+    return PaddleRow(model.stage_id, tuple(model.pp_group.ranks), stages, model.accumulate_steps, is_plain)
 
 
 def paddle_chunk(model: Any) -> int:

@@ -36,8 +36,8 @@ def _install_calls(recorder: Recorder, plans: Plans, patches: Patches, undo: Exi
         patches.wrap(graph, "capture_begin", recorder.around(graphs.begin_capture))
         patches.wrap(graph, "capture_end", recorder.around(graphs.end_capture))
     for backend in private.backends_with(private.START_ESTIMATE, private.END_ESTIMATE):
-        patches.wrap(backend, private.START_ESTIMATE, recorder.around(ops.start_estimate))
-        patches.wrap(backend, private.END_ESTIMATE, recorder.around(ops.end_estimate))
+        patches.wrap(backend, private.START_ESTIMATE, recorder.around(ops.estimating.start))
+        patches.wrap(backend, private.END_ESTIMATE, recorder.around(ops.estimating.end))
 
     def can_switch(stacks: dict[int, list[CodeType]], others: Set[int], backward_has_ended: bool = False) -> bool:
         """Neither the wrappers nor the dispatcher's table must change under another thread, such as autograd's."""

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from rankwatch import State
-from rankwatch.record import After, Patches, Probe, Record, Recorder, Streams, ignoring
+from rankwatch.record import After, Patches, Record, Recorder, Streams, tracking
 from rankwatch.record.device import FOREIGN_STREAM
-from rankwatch.record.tracking import CallPlan, CallTracker, Graphs, GroupFailures, ReturnedCall, TrackedCall
+from rankwatch.record.tracking import CallPlan, Graphs, ReturnedCall, TrackedCall
 from rankwatch_torch import private, streams
 from rankwatch_torch.private import c10d
 from rankwatch_torch.record import ddp, nccl, ops
@@ -42,13 +42,12 @@ class Kernels:
         self._recorder = recorder
         self._plans = plans
         self._graphs = graphs
-        self._calls = CallTracker(recorder, streams, graphs, self._returned)
+        self._calls = tracking.CallTracker(recorder, streams, graphs, self._returned)
         self._works = self._calls.works
         self._backward = ddp.Backward(recorder, self._works)
-        self._failures = GroupFailures(recorder, nccl.has_failed)
+        self._failures = tracking.GroupFailures(recorder, nccl.has_failed)
         self._callers: set[int] = set()
-        self._futureless: set[tuple[str, str]] = set()
-        self._get_future: Callable[[Any], Any] = c10d.Work.get_future
+        self._probes = tracking.FutureProbes(c10d.Work.get_future, lambda work: work.get_future_result())
 
     def install(self, patches: Patches, undo: contextlib.ExitStack, is_replaced: Callable[..., bool | None]) -> None:
         """Put them in place. `is_replaced` is asked before each call, and with True as a backward pass ends."""
@@ -62,13 +61,15 @@ class Kernels:
         for name in private.functional_ops(private.WAIT_OPS):
             private.add_kernel(functional, name, around(self._wait_for_outputs))
         for name in private.functional_ops(private.BATCH_OPS):
-            private.add_kernel(functional, name, around(self._whole_batch))
+            private.add_kernel(
+                functional, name, around(lambda *_: self._calls.whole_batch(self._launched_without_work))
+            )
         self._works.install(patches, c10d.Work, waits=["wait"], polls=["is_completed"], futures=["get_future"])
         observers: dict[str, Callable[..., After | None]] = {
             "read_bucket": self._backward.read_bucket,
             "start_batch": self._calls.batches.start,
-            "end_batch": self._end_batch,
-            "end_group": functools.partial(self._end_batch, has_work=False),
+            "end_batch": lambda *_, **__: self._calls.end_batch(self._launched_with_work),
+            "end_group": lambda *_, **__: self._calls.end_batch(self._launched_without_work),
             "record_event": functools.partial(_on_event, order.record_event),
             "wait_event": functools.partial(_on_event, order.wait_event),
             "replay": self._graphs.replay,
@@ -102,50 +103,24 @@ class Kernels:
         elif work is None and plan.is_on_nccl and record.call.op in ("send", "recv"):
             self._recorder.finish(record, State.UNOBSERVED)  # it is in a batch that native code has opened
         else:
-            call = TrackedCall(self._recorder, [record], plan=plan, probe=self._probe(plan, work))
+            call = TrackedCall(self._recorder, [record], plan=plan, probe=self._probes.of(plan, work))
             self._works.launched(call, work, outputs, is_synchronous=work is None or plan.is_synchronous)
             self._backward.launched(call)
-
-    def _probe(self, plan: CallPlan, work: Any) -> Probe | None:
-        kind = (plan.backend, plan.call.op)
-        if work is not None and kind not in self._futureless and (plan.has_result or not plan.is_on_nccl):
-            with ignoring(RuntimeError):  # NCCL's ordinary future is complete as soon as the call is queued
-                future = work.get_future_result() if plan.is_on_nccl else self._get_future(work)
-                return None if future is None else functools.partial(_state_of, future, plan.is_on_nccl)
-            self._futureless.add(kind)
-        return None
 
     def _wait_for_outputs(self, _keys: object, tensors: Any) -> After:
         with private.plain_tensors():
             return self._works.begin_wait_for_outputs(ops.addresses(tensors))
 
-    def _end_batch(self, *_args: object, has_work: bool = True, **_kwargs: object) -> After | None:
-        def launched(calls: list[ReturnedCall], result: Any) -> None:
-            plan, work = calls[0].plan, result if has_work else None
-            batch = TrackedCall(self._recorder, [one.record for one in calls], plan=plan, probe=self._probe(plan, work))
-            outputs = [address for one in calls for address in one.outputs]
-            self._works.launched(batch, work, outputs, is_synchronous=has_work and work is None)
+    def _batch_launched(self, calls: list[ReturnedCall], work: Any, *, is_synchronous: bool) -> None:
+        plan, outputs = calls[0].plan, [address for one in calls for address in one.outputs]
+        batch = TrackedCall(self._recorder, [one.record for one in calls], plan=plan, probe=self._probes.of(plan, work))
+        self._works.launched(batch, work, outputs, is_synchronous=is_synchronous)
 
-        return self._calls.end_batch(launched)
+    def _launched_with_work(self, calls: list[ReturnedCall], work: Any) -> None:
+        self._batch_launched(calls, work, is_synchronous=work is None)
 
-    def _whole_batch(self, *_args: object) -> After:
-        """Observes the functional op that opens and launches a batch of messages from C++."""
-        self._calls.batches.start()(None, None)
-
-        def after(_result: object, error: BaseException | None) -> None:
-            if end := self._end_batch(has_work=False):
-                end(None, error)
-
-        return after
-
-
-def _state_of(future: Any, is_result: bool) -> State | None:
-    if not future.done():
-        return None
-    with ignoring(Exception):
-        value = future.value()
-        return State.FAILED if is_result and int(value) else State.FINISHED
-    return State.FAILED
+    def _launched_without_work(self, calls: list[ReturnedCall], _result: object) -> None:
+        self._batch_launched(calls, None, is_synchronous=False)
 
 
 def _on_event(tell: Callable[[object, int], None], event: Any, stream: Any = None) -> After:

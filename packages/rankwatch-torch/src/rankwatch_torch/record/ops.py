@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from rankwatch import ANY, Call
-from rankwatch.record import After
+from rankwatch.record.tracking import MutedThreads
 from rankwatch_torch import private
 
 
@@ -81,18 +80,8 @@ _NAMED = (("reduce_op",), ("root_rank",), ("src", "dst"), ("tag",), ("async_op",
 _REDUCE_OPS = dict(enumerate(("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "sum")))
 _NO_SPLITS: tuple[int, ...] = ()
 
-estimating: set[int] = set()
+estimating = MutedThreads()
 """The threads on which Inductor asks NCCL how long calls would take. Those have real tensors, and are never sent."""
-
-
-def start_estimate(_backend: object) -> After:
-    """Observes the start of such an estimate."""
-    return lambda _result, error: None if error else estimating.add(threading.get_ident())
-
-
-def end_estimate(_backend: object) -> None:
-    """Observes its end."""
-    estimating.discard(threading.get_ident())
 
 
 @functools.cache

@@ -30,4 +30,5 @@ def build_recorder() -> int:
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Add `rankwatch build`."""
     return build_recorder

@@ -27,6 +27,8 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Crash:
+    """A process's death by a fatal signal, with the stack at which it came."""
+
     signal: str
     stack: Stack
     native_thread: bool
@@ -48,6 +50,7 @@ def threads(text: str) -> list[tuple[bool, Stack]]:
 
 
 def crash(text: str) -> Crash | None:
+    """The last crash that a dump shows, or None."""
     _, fatal, report = text.rpartition(_FATAL)
     raised = _uncaught(text)
     if not fatal:

@@ -22,6 +22,7 @@ NEW = posix.O_CREAT | posix.O_EXCL | posix.O_RDWR
 
 @contextmanager
 def opened(path: Path, flags: int = posix.O_RDONLY) -> Iterator[int]:
+    """A context with a descriptor of the file. A new one is for its owner alone."""
     descriptor = posix.open(path, flags, 0o600)
     try:
         yield descriptor
@@ -30,27 +31,31 @@ def opened(path: Path, flags: int = posix.O_RDONLY) -> Iterator[int]:
 
 
 def read(path: Path) -> bytes:
+    """The whole file."""
     with opened(path) as descriptor:
         return b"".join(iter(lambda: posix.read(descriptor, 1 << 16), b""))
 
 
 def write(path: Path, data: bytes, flags: int) -> int:
-    """Return the size of the file."""
+    """Write to the file, opened with these flags, and return its size."""
     with opened(path, flags) as descriptor:
         write_all(descriptor, data)
         return posix.lseek(descriptor, 0, 1)
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Write all the bytes, in as many calls as that takes."""
     rest = memoryview(data)
     while rest:
         rest = rest[posix.write(descriptor, rest) :]
 
 
 def exists(path: Path) -> bool:
+    """Whether there is such a file."""
     return posix.access(path, posix.F_OK)
 
 
 def remove(path: Path) -> None:
+    """Remove the file, if that is possible."""
     with ignoring(OSError):
         posix.unlink(path)

@@ -42,10 +42,12 @@ class Block:
         self.size = self._struct.size + 4
 
     def pack(self, *values: object) -> bytes:
+        """The fields as bytes, with their checksum."""
         body = self._struct.pack(*values)
         return body + zlib.crc32(body).to_bytes(4, "little")
 
     def unpack(self, data: bytes) -> tuple[Any, ...] | None:
+        """The fields, or None if the size or the checksum is wrong."""
         if len(data) != self.size or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
             return None
         return self._struct.unpack_from(data)
@@ -105,8 +107,9 @@ class EncodedCall(NamedTuple):
 def encode(
     world: int, rank: int, group: int, backend: str, call: Call, numbered: bool, shared: bool | None
 ) -> EncodedCall:
-    """`shared` says that a message runs on the group's communicator, and not on one of its two ranks alone.
+    """Pack a call's arguments for the ring.
 
+    `shared` says that a message runs on the group's communicator, and not on one of its two ranks alone.
     It is None where the call's launch runs on several communicators.
     """
     communicator = group << 32 | (0 if shared else call.peer + 1) if group and shared is not None else 0
@@ -165,17 +168,21 @@ class Record:
 
     @property
     def is_open(self) -> bool:
+        """Whether it has been issued or started, and has not ended."""
         return self.state in OPEN
 
     @property
     def is_over(self) -> bool:
+        """Whether it is known to have ended. An unobserved task may still be waited for."""
         return not self.is_open and self.state is not State.UNOBSERVED
 
     @property
     def blocked(self) -> bool:
+        """Whether a thread is inside its call, or inside a wait for it."""
         return bool(self.flags & BLOCKED)
 
     def pack(self) -> bytes:
+        """Its slot's bytes."""
         order = b""
         if launch := self.launch:
             back = [
@@ -191,6 +198,7 @@ class Record:
 
 
 def name(field: bytes) -> str:
+    """The text in a field of a fixed size."""
     return field.rstrip(b"\0").decode(errors="replace")
 
 
@@ -202,7 +210,7 @@ def _pack_splits(call: Call) -> bytes:
 
 
 def pack_extras(labels: bytes, splits: bytes) -> bytes:
-    """Labels are JSON after their negated length. Splits follow the count of those that are sent."""
+    """Pack a task's labels, as JSON after their negated length, and its splits, after the count of those sent."""
     return (struct.pack("<q", -len(labels)) + labels if labels else b"") + splits
 
 
@@ -223,6 +231,7 @@ class Tables:
     sites: dict[int, CallSite]
 
     def task(self, fields: tuple[Any, ...], splits_area: bytes | memoryview) -> CommTask:
+        """The task that a slot's fields describe."""
         (
             index, seq, digest, group, site, world, op, backend, dtype, reduce_op, count, root, peer, tag,
             splits_at, splits_size, splits_crc, issued_at, state, flags, thread, awaited_at, changed_at,
@@ -248,11 +257,13 @@ class Tables:
 
 
 def pack_note(note: Mapping[str, object]) -> bytes:
+    """A note as one line, with its checksum."""
     body = json.dumps(note, separators=(",", ":")).encode()
     return b"%08x %s\n" % (zlib.crc32(body), body)
 
 
 def unpack_note(line: bytes) -> Any:
+    """The note in a line. It raises ValueError for a damaged one."""
     checksum, _, body = line.partition(b" ")
     if int(checksum, 16) != zlib.crc32(body):
         raise ValueError("wrong checksum")

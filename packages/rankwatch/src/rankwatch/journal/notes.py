@@ -13,6 +13,8 @@ from rankwatch.task import GroupInfo
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """What a process says of itself in its journal's first note."""
+
     pid: int
     parent: int = 0
     host: str = ""
@@ -45,7 +47,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Exit:
-    """A process's own word on its end."""
+    """What a process says of its own end."""
 
     at: float
     issued: int
@@ -81,14 +83,17 @@ class NotesWriter:
         self._append("process", format=layout.FORMAT, **asdict(process))
 
     def join(self, join: Join) -> int:
+        """Note the entry into a world, and return that world's number."""
         self._append("join", world=len(self.tables.ranks), **asdict(join))
         self.tables.ranks.append(join.rank)
         return len(self.tables.ranks) - 1
 
     def leave(self, world: int, at: float, failed: bool) -> None:
+        """Note the exit from a world."""
         self._append("leave", world=world, at=at, failed=failed)
 
     def group(self, world: int, group: GroupInfo) -> int:
+        """Note a group, and return its number."""
         number = len(self.tables.groups) + 1
         fields = {**vars(group), "stack": self._stack(group.stack)}
         fields.pop("key", None)
@@ -97,15 +102,19 @@ class NotesWriter:
         return number
 
     def close(self, groups: list[int], at: float, issued: int) -> None:
+        """Note that no further call is made on these groups."""
         self._append("close", groups=groups, at=at, issued=issued)
 
     def uncounted(self, group: int) -> None:
+        """Note that a group carries calls which the journal does not show."""
         self._append("uncounted", group=group)
 
     def lenient(self, group: int) -> None:
+        """Note that a group carries a call that may rightly differ between ranks."""
         self._append("lenient", group=group)
 
     def site(self, stack: Stack, handling: Raised | None) -> int:
+        """Note a call site, and return its number."""
         number = len(self.tables.sites) + 1
         frames = self._stack(stack)
         self._append("site", id=number, stack=frames, handling=self._raised(handling))
@@ -113,9 +122,11 @@ class NotesWriter:
         return number
 
     def plan(self, number: int, plan: Plan) -> None:
+        """Note a plan that bookmarks refer to by this number."""
         self._append("plan", id=number, **plan._asdict())
 
     def exit(self, word: Exit) -> None:
+        """Note why the process ends."""
         self._append("exit", **{**vars(word), "stack": self._stack(word.stack), "raised": self._raised(word.raised)})
 
     def _raised(self, raised: Raised | None) -> dict[str, object] | None:

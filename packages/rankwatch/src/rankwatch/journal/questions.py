@@ -21,19 +21,22 @@ _ROWS = {"sites": Site, "calls": CallRow, "details": Detail, "processes": Proces
 
 @dataclass(frozen=True)
 class Question:
-    """All of it is in the file's name, so that it cannot be read half-written."""
+    """A rank's request for a verdict. All of it is in the file's name, so that it cannot be read half-written."""
 
     path: Path
 
     @property
     def journal(self) -> str:
+        """The name of the asker's journal."""
         return self.path.stem.split("+")[0]
 
     @property
     def waited(self) -> float:
+        """For how many seconds the asker has waited."""
         return int(self.path.stem.split("+")[1]) / 1000
 
     def answer(self, verdict: Verdict | None) -> None:
+        """Give the asker the verdict, unless it has stopped waiting for one."""
         with contextlib.suppress(OSError):
             with open(self.path, "r+") as file:
                 json.dump(verdict and asdict(verdict), file)
@@ -41,7 +44,7 @@ class Question:
 
 
 def ask(stem: str, waited: float) -> Verdict | None:
-    """`stem` is the path of the asker's journal. Whatever goes wrong costs only the verdict."""
+    """Ask for a verdict. `stem` is the path of the asker's journal. Whatever goes wrong costs only the verdict."""
     question = Path(f"{stem}+{round(waited * 1000)}+{time.monotonic_ns()}{spool.QUESTION}")
     answer, deadline = question.with_suffix(spool.ANSWER), time.monotonic() + _PATIENCE
     try:

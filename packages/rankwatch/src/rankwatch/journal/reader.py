@@ -62,7 +62,7 @@ class JournalReader:
         return [f"journal {name} {what}" for name, what in found if what]
 
     def read(self, *, afresh: bool = False) -> None:
-        """`afresh` is for a rank that has ended: it may have died before it announced its last write."""
+        """Read what has changed. `afresh` is for a rank that has ended, perhaps before it announced a write."""
         self._read_notes()
         try:
             with open(self._ring_path, "rb", buffering=0) as file:
@@ -77,11 +77,13 @@ class JournalReader:
         return {self._notes_path.name: (self.notes.data,), **ring}
 
     def history(self, world: int | None) -> History:
+        """The tasks of one world, as of the last reading."""
         if world not in self._histories:
             self._histories[world] = History(task for task in self.ring.tasks if task.world == world)
         return self._histories[world]
 
     def bookmark(self, world: int | None) -> Bookmark | None:
+        """The process's last bookmark, if it belongs to that world."""
         plan = self.notes.plans.get(self._mark[0]) if self._mark else None
         if not self._mark or not plan or plan.world != world or self.ring.gave_up:
             return None

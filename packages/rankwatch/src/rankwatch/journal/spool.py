@@ -55,12 +55,14 @@ def warn_once(spool: str, message: str) -> None:
 
 
 def warn(message: str) -> None:
+    """Print a warning on standard error, with secrets masked."""
     with ignoring(OSError):
         if posix.get_inheritable(2):  # or else the job has closed it, and has opened a file that got its number
             posix.write(2, f"rankwatch: warning: {printable(mask(message))}\n".encode())
 
 
 def is_watched(spool: str) -> bool:
+    """Whether the spool's watcher still runs."""
     return files.exists(os.path.join(spool, LOCK)) and not watcher_was_killed(spool)
 
 
@@ -80,7 +82,7 @@ def locked_pointer(path: str) -> Iterator[TextIO]:
 
 
 def watcher_was_killed(spool: str) -> bool:
-    """A watcher that ends in good order takes its lock file away."""
+    """Whether the watcher has died. One that ends in good order takes its lock file away."""
     with ignoring(OSError), files.opened(os.path.join(spool, LOCK)) as lock:
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return True
@@ -93,6 +95,8 @@ def place() -> tuple[str, str]:
 
 
 class Status(NamedTuple):
+    """What /proc/PID/stat says of a process."""
+
     state: str
     start_ticks: int
     """Tells a process from a later one with the same pid."""
@@ -101,6 +105,7 @@ class Status(NamedTuple):
 
 
 def process_status(pid: int) -> Status | None:
+    """The status of a process, or None for one that is gone."""
     try:
         fields = files.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

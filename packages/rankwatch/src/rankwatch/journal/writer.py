@@ -35,10 +35,12 @@ def create(path: str) -> mmap.mmap:
 
 
 def pulse(ring: mmap.mmap, polled_at: float, revision: int, free_threads: int) -> None:
+    """Write when the monitor last polled, and how many threads were free at that revision, or -1."""
     ring[layout.PULSE_AT : layout.PULSE_AT + PULSE.size] = PULSE.pack(polled_at, revision, free_threads)
 
 
 def device_pulse(ring: mmap.mmap, polled_at: float, error: int) -> None:
+    """Write when the device was last polled, and the CUDA error with which it has faulted, or 0."""
     ring[layout.DEVICE_AT : layout.DEVICE_AT + layout.DEVICE.size] = layout.DEVICE.pack(polled_at, error)
 
 
@@ -51,6 +53,8 @@ class _Counter:
 
 
 class RingWriter:
+    """Numbers tasks, and writes them to the ring's slots."""
+
     def __init__(self, ring: mmap.mmap, notes: NotesWriter) -> None:
         self.revision = 1
         self.issued = 0
@@ -77,6 +81,7 @@ class RingWriter:
         self._owners[record.slot] = record.index
 
     def update(self, record: Record) -> None:
+        """Write a task to its slot, unless a later one has taken that."""
         if self._owners[record.slot] == record.index:
             self._is_open[record.slot] = record.state in OPEN
             at = layout.SLOTS_AT + record.slot * SLOT.size
@@ -102,10 +107,12 @@ class RingWriter:
         return True
 
     def give_up(self) -> None:
+        """Mark the journal as one whose recording has stopped."""
         self._flags |= layout.GAVE_UP
         self.publish()
 
     def publish(self) -> None:
+        """Raise the revision, which tells readers that something has changed."""
         self.revision = revision = self.revision + 1
         self._map[_PROGRESS] = PROGRESS.pack(revision, self.issued, self._notes.size, len(self._counters), self._flags)
 

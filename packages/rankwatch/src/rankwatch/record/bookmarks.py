@@ -13,7 +13,7 @@ _ZEROS = (0,) * layout.PLACE_SIZE
 
 
 class Bookmarks:
-    """It writes beside either task writer, to bytes of the ring that neither touches."""
+    """Writes the plans and the bookmark, to bytes of the ring that no task writer touches."""
 
     def __init__(self, ring: mmap.mmap, notes: NotesWriter, clock: Callable[[], float]) -> None:
         self._ring = ring
@@ -24,7 +24,7 @@ class Bookmarks:
         self._current = 0
 
     def follow(self, plan: Plan | None) -> None:
-        """Past the limit no plan is followed, so that the notes keep room for the calls."""
+        """Make this the current plan. Past the limit none is followed, so that the notes keep room for calls."""
         if plan and plan not in self._numbers and len(plan.text) <= self._room:
             before = self._notes.size
             self._notes.plan(len(self._numbers) + 1, plan)
@@ -35,4 +35,5 @@ class Bookmarks:
             self.mark(())
 
     def mark(self, place: tuple[int, ...]) -> None:
+        """Overwrite the place in the current plan."""
         self._ring[_HERE] = layout.BOOKMARK.pack(self._current, self._clock(), *place, *_ZEROS[len(place) :])

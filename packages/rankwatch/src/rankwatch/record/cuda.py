@@ -41,7 +41,7 @@ def stream_id(handle: int, device: int) -> int:
 
 
 def device_of(stream: int) -> int:
-    """-1 for a number that `stream_id` did not make."""
+    """The device of a stream, or -1 for a number that `stream_id` did not make."""
     return (stream >> DEVICE_SHIFT) - 1
 
 
@@ -64,14 +64,17 @@ class Runtime:
         self._functions = {name: ctypes.CFUNCTYPE(c_int, *FUNCTIONS[name])(found[name]) for name in found}
 
     def create_event(self, *, timed: bool) -> int:
+        """A new event on the current device."""
         event = c_void_p()
         self._call("EventCreateWithFlags", event, 0 if timed else DISABLE_TIMING)
         return event.value or 0
 
     def record(self, event: int, stream: int) -> None:
+        """Put an event on a stream."""
         self._call("EventRecord", event, stream & (1 << DEVICE_SHIFT) - 1)
 
     def has_passed(self, event: int) -> bool:
+        """Whether the event's stream has reached it."""
         return self._call("EventQuery", event)
 
     def seconds(self, earlier: int, later: int) -> float | None:
@@ -80,12 +83,13 @@ class Runtime:
         return milliseconds.value / 1000 if self._call("EventElapsedTime", milliseconds, earlier, later) else None
 
     def current_device(self) -> int:
+        """This thread's device."""
         device = c_int()
         self._call("GetDevice", device)
         return device.value
 
     def set_device(self, device: int) -> None:
-        """It opens a context there, so it is for a device that the job uses, and for the recorder's own thread."""
+        """Change this thread's device. That opens a context there, so it must be one that the job uses."""
         self._call("SetDevice", device)
 
     @contextlib.contextmanager

@@ -14,6 +14,8 @@ _HIGH = 1000
 
 
 class DumpFile:
+    """An open file with a high descriptor, which is opened again if the job closes it."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._open()

@@ -20,8 +20,11 @@ _MOST_HIDDEN = 0.001
 class Writer(Protocol):
     """What the tracker tells of what it sees."""
 
-    def finish(self, record: Record, state: State, /) -> bool: ...
-    def reached(self, record: Record, seconds_ago: float | None, /) -> None: ...
+    def finish(self, record: Record, state: State, /) -> bool:
+        """End a task."""
+
+    def reached(self, record: Record, seconds_ago: float | None, /) -> None:
+        """Note that its stream has got to a task."""
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +78,7 @@ class EventTracker:
         return followed is not None
 
     def mark_start(self, launch: Launch, stream: int) -> None:
+        """Put the event that comes before a launch."""
         if (followed := self._by_index.get(launch.index)) and not followed.start:
             followed.start = self._place(followed, stream)
 
@@ -86,6 +90,7 @@ class EventTracker:
             followed.before_wait = followed.before_wait or self._place(followed, stream)
 
     def mark_end(self, launch: Launch, stream: int, *, is_sync: bool) -> None:
+        """Put the event that comes after a launch, on a stream that waits for it."""
         followed = self._by_index.get(launch.index)
         if (
             followed
@@ -102,6 +107,7 @@ class EventTracker:
             self._guarded(self._query_any)
 
     def end_group(self, group: int, state: State) -> None:
+        """End the tasks that have started on a group."""
         for followed in self._by_index.copy().values():
             for record in followed.records:
                 if record.group == group and record.state is State.STARTED:
@@ -133,6 +139,7 @@ class EventTracker:
     # On the polling thread
 
     def poll(self, *, may_set_device: bool = True) -> None:
+        """Query the events, and end the launches that they show to be over."""
         with self.polling:
             for key, queue in self._queues.copy().items():
                 if queue and not self.pauses and (may_set_device or self._is_current(queue[0].device)):

@@ -1,4 +1,4 @@
-"""A rank's own word on why it ends."""
+"""Noting why a rank ends."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _program_runs() -> bool:
 
 
 def ended_the_program(error: BaseException | None) -> bool:
-    """Whether nothing caught it. Embedded interpreters and pytest set `sys.last_value` too."""
+    """Whether nothing caught the exception. Embedded interpreters and pytest set `sys.last_value` too."""
     frame = error.__traceback__.tb_frame if error and error.__traceback__ else None
     return frame is not None and frame.f_back is None and frame.f_code.co_name in _PROGRAMS
 
@@ -49,24 +49,28 @@ class _Unwinding:
 
 
 def note_failure(recorder: Recorder, error: BaseException) -> None:
+    """Note an exception as the rank's end, though the process may live on."""
     with ignoring(Exception):
         raised = describe(error, recorder.hooks.is_comm_error)
         recorder.journal.announce().exit(Exit(_clock(), recorder.journal.issued, 1, raised.stack, raised, certain=True))
 
 
 class Exits:
-    """Every hook here passes the call on whatever happens, and works even after the recorder has given up."""
+    """Notes why the process ends. Each hook passes its call on, and works even after the recorder has given up."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.forget()
 
     def forget(self) -> None:
+        """Forget any exit so far, as a forked child must."""
         self._intent: Exit | None = None
         self._noted = False
         self._reached_the_top: list[bool] = []
 
     def install(self, patches: Patches) -> None:
+        """Observe each way in which a Python program ends."""
+
         def before(observe: Callable[..., object]) -> Callable[[Any], Any]:
             def make(original: Callable[..., Any]) -> Callable[..., Any]:
                 def wrapper(*args: Any, **kwargs: Any) -> Any:

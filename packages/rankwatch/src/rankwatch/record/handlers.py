@@ -21,7 +21,7 @@ def is_from(folder: str, number: int) -> bool:
 
 @contextlib.contextmanager
 def kept(numbers: Iterable[int]) -> Iterator[None]:
-    """On being switched off, faulthandler puts back the handlers that it found, over any that were set since."""
+    """A context that keeps these signals' handlers. Switching faulthandler off would put back older ones."""
     actions = {int(number): _action(number) for number in numbers}
     yield
     for number, action in actions.items():

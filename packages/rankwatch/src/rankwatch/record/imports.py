@@ -10,6 +10,7 @@ from typing import Any
 
 
 def after_import(module: str, action: Callable[[], None]) -> None:
+    """Run `action` once the module has been imported, or now if it has been."""
     if module in sys.modules:
         action()
     else:

@@ -23,7 +23,7 @@ _WATCHER = "from rankwatch.cli.attached import main; main()"
 
 
 class Attached:
-    """An exception that leaves its `with` block is the rank's end, though the process may live on."""
+    """What `attach` returns. An exception that leaves its `with` block is the rank's end, if not the process's."""
 
     def __enter__(self) -> None:
         return None

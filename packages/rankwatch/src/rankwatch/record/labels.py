@@ -18,6 +18,8 @@ _masked = functools.lru_cache(maxsize=64)(mask)
 
 
 class Labels(NamedTuple):
+    """The labels in force, and the bytes that the journal stores of them."""
+
     values: Mapping[str, Label]
     packed: bytes
 
@@ -29,7 +31,7 @@ changes = array.array("Q", [0])
 
 
 class Labelled:
-    """As a context manager, it puts back the values that these labels had."""
+    """What `label` returns. As a context manager, it puts back the values that these labels had."""
 
     def __init__(self, before: Mapping[str, Label | None]) -> None:
         self._before = before

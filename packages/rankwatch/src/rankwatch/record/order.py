@@ -34,11 +34,13 @@ class StreamOrder:
         self._merge(stream, ((launch.index, launch.communicator),))
 
     def record_event(self, event: int, stream: int) -> None:
+        """Remember what the stream waits for now, as the event's."""
         if len(self._events) >= _MOST_KEPT:
             self._events.clear()
         self._events[event] = self._points.get(stream, ())
 
     def wait_event(self, event: int, stream: int) -> None:
+        """Make the stream wait for all that the event does."""
         self._merge(stream, self._events.get(event, ()))
 
     def _merge(self, stream: int, point: Point) -> None:

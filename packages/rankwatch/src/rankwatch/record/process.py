@@ -23,7 +23,7 @@ _ending_signals: set[int] = set()
 
 
 def digest(*parts: object) -> str:
-    """Journals compare values from the environment and store none."""
+    """A short hash of values from the environment, which journals compare and must not store."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
@@ -49,6 +49,8 @@ def _describe() -> ProcessInfo:
 
 
 class ProcessFiles:
+    """A process's notes, and the files that faulthandler writes its stacks to."""
+
     def __init__(self, folder: str) -> None:
         self.stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns():x}")
         files.write(os.path.join(folder, f"{os.getpid()}{spool.FATE}"), b"", files.CREATE)
@@ -67,7 +69,7 @@ class ProcessFiles:
         self._note_being_told({*caught, *spool.signal_mask(os.getpid(), "SigIgn")})
 
     def precede_handlers(self, folder: str) -> None:
-        """The libraries in a framework's folder have handlers that print and die. Write the Python stack first."""
+        """Write the Python stack before the handlers of the libraries in this folder, which print and die."""
         is_free = self._catches_crashes or not faulthandler.is_enabled()
         if is_free and all(handlers.is_from(folder, number) for number in _CRASHES):
             with handlers.kept(_CRASHES):
@@ -107,7 +109,7 @@ class ProcessFiles:
                 files.remove(self.stem + spool.ASK)
 
     def disown(self, *, keep_signal: bool) -> None:
-        """In a forked child, whose crash is not its parent's. A worker still answers through its parent's file."""
+        """Stop writing crashes to these files, in a forked child. A worker still writes its stacks there."""
         if self._catches_crashes:
             faulthandler.disable()
         if self._answers_signal and not keep_signal:

@@ -29,6 +29,7 @@ def _stack(frames: Iterable[tuple[FrameType, int | None]]) -> Stack:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
+    """The job's frames up to this one, without rankwatch's and the adapters'."""
     frames = list(traceback.walk_stack(frame)) if frame else []
     # What runs inside a shield is an adapter, whoever wrote it, and not the job.
     shields = (n for n, (f, _) in enumerate(frames) if f.f_code.co_name == "shielded" and is_ours(f.f_code.co_filename))
@@ -36,6 +37,7 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 
 def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool]) -> Raised:
+    """An exception as the journal stores it, with secrets masked."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and len(chain) < 10:
@@ -56,12 +58,15 @@ def describe(error: BaseException, is_comm_error: Callable[[BaseException], bool
 
 
 def message_of(error: BaseException) -> str:
+    """The start of an exception's message, or nothing if that cannot be had."""
     with ignoring(Exception):
         return str(error)[: 2 * _MOST_MESSAGE]
     return ""
 
 
 class Sites:
+    """Gives each call site a number, and notes its stack the first time."""
+
     def __init__(
         self, notes: NotesWriter, is_comm_error: Callable[[BaseException], bool], lock: AbstractContextManager[object]
     ) -> None:

@@ -43,6 +43,11 @@ class Streams:
         if (writer := self._recorder.journal.writer) and (number := self._number(event)):
             writer.wait_event(number, stream)
 
+    def wait_stream(self, other: object, number: int, stream: int) -> None:
+        """The stream's later work runs after the present work of the framework's stream `other`, of that number."""
+        self.record_event(other, number)
+        self.wait_event(other, stream)
+
     def abort(self, group: GroupHandle, *, failed: bool) -> None:
         """The group's kernels are about to be freed, after which their events pass as if the calls had finished."""
         if writer := self._recorder.journal.writer:

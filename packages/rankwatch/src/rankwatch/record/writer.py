@@ -53,7 +53,7 @@ class TaskWriter(writer.RingWriter):
     def begin(
         self, encoded: EncodedCall, flags: int, stream: int, on_behalf_of: FrameType | None, first: Record | None, /
     ) -> Record:
-        """`first` is the task with which the device launches this one."""
+        """Write a new task. `first` is the task with which the device launches this one."""
         now, ident = self._clock(), threading.get_ident()
         site = self._site_of(sys._getframe(1), on_behalf_of) or 0
         own_flags = flags | BLOCKED | (MAIN_THREAD if ident == self._main_thread else 0)
@@ -82,7 +82,7 @@ class TaskWriter(writer.RingWriter):
         return record
 
     def start(self, record: Record, is_observed: bool, waits_seen: bool, fence: int, /) -> bool:
-        """Return whether it was open. `fence` is a stream whose later work waits for it."""
+        """Mark it as started, and return whether it was open. `fence` is a stream whose later work waits for it."""
         with self._lock:
             if record.state not in OPEN:
                 return False
@@ -94,12 +94,14 @@ class TaskWriter(writer.RingWriter):
         return True
 
     def expect_unseen_wait(self, record: Record, /) -> None:
+        """Take the task to be waited for from now on."""
         with self._lock:
             if not record.awaited_at:
                 record.awaited_at = self._clock()
                 self.update(record)
 
     def waiting(self, record: Record, flags: int, /) -> None:
+        """This thread is about to wait for the task."""
         with self._lock:
             if not record.is_over:
                 ident = self._waiting[record] = threading.get_ident()
@@ -115,6 +117,7 @@ class TaskWriter(writer.RingWriter):
             self._events.mark_wait(record.launch, stream)
 
     def waited(self, record: Record, fence: int, /) -> None:
+        """A wait for the task is over. `fence` is a stream that it has ordered after the task."""
         with self._lock:
             if record in self._waiting or (fence and not record.is_over):
                 self._change(record, record.state, fence)
@@ -122,7 +125,7 @@ class TaskWriter(writer.RingWriter):
             self._events.mark_end(record.launch, fence, is_sync=False)
 
     def finish(self, record: Record, state: State, /) -> bool:
-        """Return whether it was open."""
+        """End a task, and return whether it was open."""
         if state is State.FAILED and self._events and record.launch:
             self._events.check_device()
             self._pulse()
@@ -147,6 +150,7 @@ class TaskWriter(writer.RingWriter):
         return list(self._waiting.copy().items())
 
     def note_wait_site(self, record: Record, site: int, /) -> None:
+        """Note where a thread waits for the task."""
         with self._lock:
             if record in self._waiting:
                 record.wait_site = site
@@ -173,10 +177,12 @@ class TaskWriter(writer.RingWriter):
             self._order.record_event(event, stream)
 
     def wait_event(self, event: int, stream: int, /) -> None:
+        """The job has made a stream wait for an event of its own."""
         with self._lock:
             self._order.wait_event(event, stream)
 
     def use_runtime(self, runtime: cuda.Runtime, /) -> None:
+        """Follow launches by this runtime's events from now on."""
         self._events = self._events or EventTracker(runtime, self)
 
     def end_group(self, group: int, state: State, /) -> None:

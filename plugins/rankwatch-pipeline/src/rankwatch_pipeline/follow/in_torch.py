@@ -8,7 +8,7 @@ from typing import Any
 
 from rankwatch.record import After
 from rankwatch_pipeline import kinds, private
-from rankwatch_pipeline.follow.trail import Described, Trail
+from rankwatch_pipeline.follow.progress import Described, Progress
 from rankwatch_pipeline.kinds import BACKWARD, FORWARD, INPUT, NONE, REDUCE_GRAD, WEIGHT
 from rankwatch_pipeline.plan import LOSS, PREPARING, RUNNING, WAITING, Plan
 from rankwatch_pipeline.private import Loop
@@ -16,17 +16,17 @@ from rankwatch_pipeline.private import Loop
 _MOST_REMEMBERED = 16
 
 
-def install(trail: Trail) -> None:
-    """A job that compiles the function around its step must still get its stages compiled."""
-    private.hide_from_compiler(trail.recorder.shield(install), and_callees=True)  # all shields share their code
-    for wrapper in trail.observe_all(private.TORCH_EVENTS, _Follower(trail)):
+def install(progress: Progress) -> None:
+    """Observe torch's schedules. A job that compiles the function around its step still gets its stages compiled."""
+    private.hide_from_compiler(progress.recorder.shield(install), and_callees=True)  # all shields share their code
+    for wrapper in progress.observe_all(private.TORCH_EVENTS, _Follower(progress)):
         wrapper.__code__ = wrapper.__code__.replace()  # the adapter's wrappers share it, and hide what they call
         private.hide_from_compiler(wrapper, and_callees=False)
 
 
 class _Follower:
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
         self._receives_late = False
         """The loop posts a receive only when it needs the data. The others do so long before."""
         self._skips_backwards = False
@@ -35,11 +35,11 @@ class _Follower:
         self._texts: deque[tuple[object, list[object], str]] = deque(maxlen=_MOST_REMEMBERED)
 
     def on_step(self, schedule: Any, /, *_: object, **__: object) -> After | None:
-        return self._trail.begin(schedule, lambda: self._describe(schedule))
+        return self._progress.begin(schedule, lambda: self._describe(schedule))
 
     def _describe(self, schedule: Any) -> Described:
         loop = private.loop_of(schedule)
-        row, ranks = private.seat(schedule)
+        row, ranks = private.row_and_ranks(schedule)
         actions = private.order(schedule).get(row, ())
         stages, microbatches, _ = private.sizes(schedule)
         self._receives_late, self._customised = loop is Loop.SINGLE, private.customised(schedule)
@@ -58,39 +58,39 @@ class _Follower:
         return next((text for known, listed, text in self._texts if known == key and listed == actions), None)
 
     def on_shapes(self, stage: Any, /, *_: object, **__: object) -> None:
-        self._trail.move(PREPARING, NONE, stage.stage_index, NONE)
+        self._progress.move(PREPARING, NONE, stage.stage_index, NONE)
 
     def on_action(self, action: Any) -> None:
-        if self._trail.is_live:
+        if self._progress.is_live:
             name, stage, microbatch = private.first_part(action)
             kind = kinds.NUMBERS.get(name, NONE)
             waits = FORWARD <= kind < WEIGHT and action.computation_type not in self._customised
-            self._trail.step += 1
-            self._trail.move(WAITING if waits else RUNNING, kind, stage, NONE if microbatch is None else microbatch)
+            self._progress.step += 1
+            self._progress.move(WAITING if waits else RUNNING, kind, stage, NONE if microbatch is None else microbatch)
 
     def on_forward_input(self, stage: Any, fwd_chunk_id: int = NONE, *_: object, **__: object) -> None:
         if self._receives_late:
-            self._trail.move(WAITING, FORWARD, stage.stage_index, fwd_chunk_id)
+            self._progress.move(WAITING, FORWARD, stage.stage_index, fwd_chunk_id)
 
     def on_backward_input(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> None:
         if self._receives_late and not self._skips_backwards:
-            self._trail.move(WAITING, BACKWARD, stage.stage_index, bwd_chunk_id)
+            self._progress.move(WAITING, BACKWARD, stage.stage_index, bwd_chunk_id)
 
     def on_forward(self, stage: Any, fwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:
-        return self._trail.move(RUNNING, FORWARD, stage.stage_index, fwd_chunk_id)
+        return self._progress.move(RUNNING, FORWARD, stage.stage_index, fwd_chunk_id)
 
     def on_loss(self, *_: object, **__: object) -> After | None:
-        return self._trail.move(LOSS, *self._trail.action)
+        return self._progress.move(LOSS, *self._progress.action)
 
     def on_backward(
         self, stage: Any, bwd_chunk_id: int = NONE, loss: object = None, full_backward: bool = True, *_: Any, **__: Any
     ) -> After | None:
         if self._skips_backwards:
             return None
-        return self._trail.move(RUNNING, BACKWARD if full_backward else INPUT, stage.stage_index, bwd_chunk_id)
+        return self._progress.move(RUNNING, BACKWARD if full_backward else INPUT, stage.stage_index, bwd_chunk_id)
 
     def on_weights(self, stage: Any, bwd_chunk_id: int = NONE, *_: object, **__: object) -> After | None:
-        return self._trail.move(RUNNING, WEIGHT, stage.stage_index, bwd_chunk_id)
+        return self._progress.move(RUNNING, WEIGHT, stage.stage_index, bwd_chunk_id)
 
     def on_reduce(self, stage: Any, /, *_: object, **__: object) -> After | None:
-        return self._trail.move(RUNNING, REDUCE_GRAD, stage.stage_index, NONE)
+        return self._progress.move(RUNNING, REDUCE_GRAD, stage.stage_index, NONE)

@@ -9,6 +9,8 @@ from rankwatch.record import Patches, Recorder
 
 
 class Hooks:
+    """The plugin that follows one framework's pipelines."""
+
     RANKWATCH_API = 1
 
     def __init__(self, framework: str, module: str) -> None:
@@ -23,9 +25,9 @@ class Hooks:
     @hookimpl
     def rankwatch_instrument(self, framework: str, recorder: Recorder) -> None:
         if framework == self._adapter.framework:
-            from rankwatch_pipeline.follow.trail import Trail
+            from rankwatch_pipeline.follow.progress import Progress
 
-            importlib.import_module(self._follower).install(Trail(recorder, self._patches))
+            importlib.import_module(self._follower).install(Progress(recorder, self._patches))
 
     @hookimpl
     def rankwatch_uninstrument(self, framework: str) -> None:

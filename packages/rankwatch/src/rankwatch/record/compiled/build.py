@@ -31,6 +31,7 @@ _RETRY_AFTER = 24 * 3600
 
 
 def recipes(plugins: Plugins) -> list[Recipe]:
+    """The core's recipe, and those of the adapters."""
     return [CORE, *plugins.call("rankwatch_recipe", expect=Recipe)]
 
 
@@ -53,7 +54,7 @@ def obstacle(recipe: Recipe) -> str:
 
 
 def build(recipe: Recipe, *, retry: bool = True) -> bool:
-    """Return whether this process built it. Without `retry`, a build that has just failed is not repeated."""
+    """Build it, and return whether this process did. Without `retry`, one that has just failed is not repeated."""
     try:
         if _is_built(recipe):
             return False

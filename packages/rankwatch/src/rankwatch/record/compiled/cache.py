@@ -29,7 +29,7 @@ class Unavailable(Exception):
 
 
 class NotBuilt(Unavailable):
-    pass
+    """The module is missing or damaged, and a build would mend that."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Recipe:
 
     @property
     def path(self) -> Path:
-        """Nodes that differ may share a home."""
+        """Where its build is kept. The name covers the platform, as nodes that differ may share a home."""
         platform = (sys.version, EXTENSION_SUFFIXES[0], os.confstr("CS_GNU_LIBC_VERSION"))
         key = hashlib.sha256(ascii((platform, self.flags, self.against, self.build_id)).encode())
         for source in self.sources:
@@ -63,11 +63,12 @@ class Recipe:
 
 
 def sealed(library: bytes) -> bytes:
+    """The library, followed by its SHA-256."""
     return library + hashlib.sha256(library).digest()
 
 
 def read(recipe: Recipe) -> bytes:
-    """A library that is cut short would crash whoever loads it."""
+    """The built library, checked: one that is cut short would crash whoever loads it."""
     if "t" in sys.abiflags:
         raise Unavailable("this Python has no GIL, which is the compiled recorder's lock")
     try:
@@ -85,11 +86,12 @@ def read(recipe: Recipe) -> bytes:
 
 @functools.cache
 def load(recipe: Recipe) -> ModuleType:
+    """The built module, loaded once. It raises Unavailable if there is none."""
     return load_library(recipe, read(recipe))
 
 
 def load_library(recipe: Recipe, library: bytes) -> ModuleType:
-    """From memory: a mapped file that another node removes from a shared home would end the rank with SIGBUS."""
+    """Load a library from memory. A mapped file that another node removes would end the rank with SIGBUS."""
     try:
         descriptor = os.memfd_create(recipe.module)  # never closed: the linker knows a library by this number
         files.write_all(descriptor, library)
@@ -104,6 +106,7 @@ def load_library(recipe: Recipe, library: bytes) -> ModuleType:
 
 
 def choice() -> str:
+    """Which recorder the user has asked for."""
     return os.environ.get(CHOICE) or "auto"
 
 
@@ -135,7 +138,7 @@ class Modules:
             return None
 
     def poll(self) -> None:
-        """It looks in the local spool: thousands of ranks must not poll a cache that they share."""
+        """Load the modules that the local spool shows to be built. Many ranks must not poll a shared cache."""
         for marker in [marker for marker in self._awaited.copy() if files.exists(marker)]:
             recipe, later = self._awaited.pop(marker)
             with contextlib.suppress(Unavailable):

@@ -1,7 +1,8 @@
 """What the adapters of frameworks with groups, asynchronous calls and GPUs share. See docs/plugins.md."""
 
-from rankwatch.record.tracking.calls import CallTracker, ReturnedCall
+from rankwatch.record.tracking.calls import CallTracker, MutedThreads, ReturnedCall
 from rankwatch.record.tracking.failures import GroupFailures
+from rankwatch.record.tracking.futures import FutureProbes
 from rankwatch.record.tracking.graphs import Graphs
 from rankwatch.record.tracking.groups import Arguments, GroupTracker, TrackedGroup
 from rankwatch.record.tracking.native import NativeModule, trial_recorder
@@ -14,10 +15,12 @@ __all__ = [
     "Arguments",
     "CallPlan",
     "CallTracker",
+    "FutureProbes",
     "Graphs",
     "GroupFailures",
     "GroupTracker",
     "KernelSwitch",
+    "MutedThreads",
     "NativeModule",
     "NcclTraits",
     "PlanCache",

@@ -31,6 +31,18 @@ class ReturnedCall(NamedTuple):
     outputs: Sequence[int]
 
 
+class MutedThreads(set[int]):
+    """The idents of the threads whose calls send nothing for now, as while NCCL only estimates their time."""
+
+    def start(self, *_args: object) -> After:
+        """Observes the framework's function that begins such a stretch."""
+        return lambda _result, error: None if error else self.add(threading.get_ident())
+
+    def end(self, *_args: object) -> None:
+        """Observes the one that ends it."""
+        self.discard(threading.get_ident())
+
+
 class CallTracker:
     """Records each call by its plan, and hands one that has returned to `returned`, unless it is in a batch."""
 
@@ -124,3 +136,13 @@ class CallTracker:
             return None
         calls = self._in_batch.pop(threading.get_ident())
         return lambda result, error: launched(calls, result) if error is None else batch.fail(error)
+
+    def whole_batch(self, launched: Callable[[list[ReturnedCall], Any], None]) -> After:
+        """The framework is about to open a batch, make its calls and launch it, all in one function."""
+        self.batches.start()(None, None)
+
+        def after(result: object, error: BaseException | None) -> None:
+            if end := self.end_batch(launched):
+                end(result, error)
+
+        return after

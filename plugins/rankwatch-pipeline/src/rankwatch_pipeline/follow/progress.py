@@ -16,8 +16,8 @@ Described = tuple[str, Sequence[int]]
 """A plan's text, and the global ranks of its pipeline."""
 
 
-class Trail:
-    """It is only ever called under `Recorder.around`, which keeps its errors from the job."""
+class Progress:
+    """Marks a rank's place in its schedule. It runs only under `Recorder.around`."""
 
     def __init__(self, recorder: Recorder, patches: Patches) -> None:
         self.step = NONE
@@ -34,7 +34,7 @@ class Trail:
         """It is said only once a schedule runs: every job of Paddle's imports its pipelines."""
 
     def observe_all(self, events: Iterable[Event], follower: object) -> list[Any]:
-        """It returns the wrappers."""
+        """Show each event's function to the follower's method for it, and return the wrappers."""
         wrappers = []
         for module, owner, function, event in events:
             home = getattr(sys.modules.get(module), owner, None) if owner else sys.modules.get(module)
@@ -47,10 +47,11 @@ class Trail:
 
     @property
     def is_live(self) -> bool:
-        """A process has one bookmark, so a schedule inside or beside the followed one is passed over."""
+        """Whether this thread runs the followed schedule. A process has one bookmark, so others are passed over."""
         return self._live_on == get_ident()
 
     def begin(self, schedule: object, describe: Callable[[], Described | None]) -> After | None:
+        """A schedule is about to run a step. Follow it, unless another is being followed."""
         if self._schedule is not None:
             return self._mute() if self.is_live and schedule is not self._schedule else None
         described, obstacle = None, self._lacking
@@ -70,7 +71,7 @@ class Trail:
         return self._end
 
     def move(self, phase: int, kind: int, stage: int, microbatch: int) -> After | None:
-        """What it returns marks the end of the action."""
+        """Mark the start of an action. What it returns marks its end."""
         if self._live_on != get_ident():
             return None
         self._phase, self.action = phase, (kind, stage, microbatch)
