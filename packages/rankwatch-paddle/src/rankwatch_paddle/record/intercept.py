@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -27,8 +27,8 @@ class Calls:
     """Observes Paddle's calls. gloo's are over when they return; NCCL's run on, on a stream."""
 
     def __init__(self, recorder: Recorder, groups: Groups) -> None:
-        self.plans = Plans(groups)
         self.tracker = CallTracker(recorder, streams, Graphs(recorder, streams), self.returned)
+        self.plans = Plans(groups, self.tracker.batches)
         self._recorder = recorder
         self._groups = groups
 
@@ -64,8 +64,10 @@ class Calls:
     def _method(
         self, schema: ops.OpSchema, fewest: int, older: ops.OpSchema, native: Any, /, *args: Any, **kwargs: Any
     ) -> After | None:
-        schema = older if len(args) + len(kwargs) < fewest else schema
-        return self._begin(schema, self._groups.lookup(native), args, kwargs, lambda task: task)
+        group = self._groups.lookup(native)
+        plan = self.plans.get(older if len(args) + len(kwargs) < fewest else schema, group, args, kwargs)
+        after = self.tracker.begin(plan) if plan else None
+        return self._explaining(group, after) if after and group.has_messages else after
 
     def _operator(self, schema: ops.OpSchema, /, *args: Any, **kwargs: Any) -> After | None:
         if not schema.parameters:
@@ -78,19 +80,17 @@ class Calls:
             # It goes into a compiled program, whose runs are not seen; and another rank may run the same line eagerly.
             self._groups.stop_counting(group)
             return None
-        return self._begin(schema, group, args, kwargs, lambda _tensor: None) if group else None
+        plan = self.plans.get(schema, group, args, kwargs) if group else None
+        after = self.tracker.begin(plan, lambda _tensor: None) if plan else None
+        return self._explaining(group, after) if after and group and group.has_messages else after
 
-    def _begin(
-        self, schema: ops.OpSchema, group: PaddleGroup, args: Any, kwargs: Any, task_in: Callable[[Any], Any]
-    ) -> After | None:
-        plan = self.plans.get(schema, group, args, kwargs, self.tracker.batches.current() is not None)
-        after = self.tracker.begin(plan, task_in) if plan else None
-        return functools.partial(self._explain, after) if after and group.has_messages and group.size > 2 else after
+    def _explaining(self, group: PaddleGroup, after: After) -> After:
+        def explain(result: object, error: BaseException | None) -> None:
+            after(result, error)
+            if error is not None and "TIMEOUT" in str(error):
+                self.plans.warn(_OUT_OF_STEP)
 
-    def _explain(self, after: After, result: object, error: BaseException | None) -> None:
-        after(result, error)
-        if error is not None and "TIMEOUT" in str(error):
-            self.plans.warn(_OUT_OF_STEP)
+        return explain if group.size > 2 else after
 
     def _end_batch(self, _process_group: Any, tasks: object = None) -> After | None:
         def launched(calls: list[ReturnedCall], _result: object) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rankwatch import ANY, Call
-from rankwatch.record import ignoring
+from rankwatch.record import Batches, ignoring
 from rankwatch.record.tracking import HOST_BACKENDS, CallPlan, NcclTraits, PlanCache, plan_on_nccl
 from rankwatch_paddle import streams
 from rankwatch_paddle.record import ops
@@ -21,17 +21,19 @@ _FLOAT16 = (
 class Plans:
     """Makes and keeps the plan of each kind of call."""
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self, groups: Groups, batches: Batches) -> None:
         self._groups = groups
+        self._batches = batches
         self._cache = PlanCache()
         self._traits = NcclTraits(waits_block=streams.waits_block())
         self.warn = functools.cache(groups.recorder.warn)
 
     def get(
-        self, schema: ops.OpSchema, group: PaddleGroup, args: Sequence[Any], kwargs: Mapping[str, Any], batched: bool
+        self, schema: ops.OpSchema, group: PaddleGroup, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> CallPlan | None:
         """The plan of a call, or None for one that is not recorded."""
-        arguments = ops.cache_key((*args, *kwargs.values()))
+        batched = group.backend == "nccl" and self._batches.current() is not None
+        arguments = ops.cache_key((*args, *kwargs.values()) if kwargs else args)
         plan = self._cache.get(key := (group, schema, arguments, batched, *kwargs))
         if plan is None:
             with ignoring(AttributeError, IndexError, TypeError, ValueError):  # the call is about to refuse them

@@ -144,13 +144,24 @@ class Journal:
     def encode(self, group: int, backend: str, call: Call, numbered: bool, shared: bool | None) -> EncodedCall:
         """What the writer needs of a call on the group with that number. A loop makes the same few again and again."""
         known = self._encoded
-        arguments = (call.op, call.dtype, call.count, call.reduce_op, call.root, call.peer, call.tag)
-        key = (group, backend, numbered, shared, *arguments)
+        key = (
+            group,
+            backend,
+            numbered,
+            shared,
+            call.op,
+            call.dtype,
+            call.count,
+            call.reduce_op,
+            call.root,
+            call.peer,
+            call.tag,
+        )
         encoded = None if call.send_splits else known.get(key)
         if encoded is None:
             notes, world = self.announce(), self.world
             assert world is not None
-            copy = Call(*arguments, call.send_splits, call.recv_splits)
+            copy = Call(*key[4:], call.send_splits, call.recv_splits)
             encoded = layout.encode(world, notes.tables.ranks[world], group, backend, copy, numbered, shared)
             if group not in self._lenient and ops.may_differ(call.op, call.dtype, backend):
                 with self.lock:

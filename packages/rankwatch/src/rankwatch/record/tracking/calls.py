@@ -96,13 +96,14 @@ class CallTracker:
     def begin(
         self,
         plan: CallPlan,
-        work_in: Callable[[Any], Any],
+        work_in: Callable[[Any], Any] | None = None,
         outputs: Sequence[int] = (),
         caller: FrameType | None = None,
     ) -> After | None:
         """Record a call that is about to be made. What it returns takes the outcome.
 
-        `work_in` finds the Work in the call's result. `caller` is another thread's frame, for which this one works.
+        `work_in` finds the Work in a result that is not one itself. `caller` is the frame of another thread, for which
+        this one works.
         """
         recorder, batch = self._recorder, self.batches.current() if plan.is_on_nccl else None
         record, connect = self.issue(plan, batch, caller), None
@@ -110,7 +111,7 @@ class CallTracker:
             return None
         if plan.connects and plan.take_first_use():
             connect = recorder.begin(plan.handle, CONNECT, Call("connect"), on_behalf_of=caller)
-        is_claimed = bool(recorder.claims) and threading.get_ident() in recorder.claims
+        is_claimed = recorder.claims and threading.get_ident() in recorder.claims
 
         def after(result: Any, error: BaseException | None) -> None:
             if connect:
@@ -120,10 +121,12 @@ class CallTracker:
                 return
             if error is not None:
                 recorder.fail(record, error)
-            elif batch is None:
-                self._returned(plan, record, work_in(result), outputs)
+                return
+            work = work_in(result) if work_in else result
+            if batch is None:
+                self._returned(plan, record, work, outputs)
             else:
-                call = ReturnedCall(plan, record, work_in(result), outputs)
+                call = ReturnedCall(plan, record, work, outputs)
                 self._in_batch.setdefault(threading.get_ident(), []).append(call)
                 self.batches.add(batch, record)
 

@@ -159,7 +159,7 @@ class Works:
         return self.begin_wait(call, blocks=call.plan.wait_blocks, timed=bool(timeout)) if call else None
 
     def _wait_without_timeout(self, work: Any, *_args: object, **_kwargs: object) -> After | None:
-        return self._wait(work)
+        return self._wait(work) if self._calls else None
 
     def _poll(self, work: Any) -> None:
         call = self._find(work)
