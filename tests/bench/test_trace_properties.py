@@ -10,7 +10,7 @@ from traces import Made, write
 
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.replay import plan
-from rankwatch_bench.replay.trace import Faulty
+from rankwatch_bench.replay.trace import FaultyTraces
 from rankwatch_mpi.plugin import SUPPORT
 
 SEEDS = range(int(os.environ.get("SEEDS", 150)))
@@ -57,8 +57,10 @@ def assert_runs_to_the_end(traces):
         keys.append([])
         for call in trace.calls:
             ends = (trace.rank, call.members[call.peer])[:: 1 if call.op == "send" else -1] if call.peer >= 0 else None
-            seen[lane := (call.group, ends, call.tag)] += 1
-            keys[-1].append((lane, seen[lane], ends or call.op, call.dtype, call.count, call.root, call.reduce_op))
+            seen[channel := (call.group, ends, call.tag)] += 1
+            keys[-1].append(
+                (channel, seen[channel], ends or call.op, call.dtype, call.count, call.root, call.reduce_op)
+            )
 
     def is_over(key):
         return len(arrived[key]) == len(key[0][1] or key[0][0].members)
@@ -88,7 +90,7 @@ def test_right_job_is_never_blamed_and_its_groups_are_found_or_refused(tmp_path,
             assert not nccl and "the traces allow several" in str(error), seed
             refused += 1
             continue
-        except Faulty as fault:
+        except FaultyTraces as fault:
             pytest.fail(f"seed {seed}: {fault}")
         assert_runs_to_the_end(traces)
         for trace, calls in zip(traces, programs, strict=True):
@@ -111,7 +113,7 @@ def test_changed_job_gets_a_verdict_or_runs_to_the_end(tmp_path, nccl):
                 chance.shuffle(calls)
         try:
             assert_runs_to_the_end(prepared(write(tmp_path / str(seed), programs, groups=groups, nccl=nccl)))
-        except Faulty as fault:
+        except FaultyTraces as fault:
             causes[fault.verdict.cause] += 1
         except BadInput:
             causes["refused"] += 1

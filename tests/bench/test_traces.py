@@ -14,7 +14,7 @@ from traces import SCHEMAS, Made, Twin, write
 from rankwatch_bench.cli.replay import replay
 from rankwatch_bench.model import Prediction
 from rankwatch_bench.replay import plan
-from rankwatch_bench.replay.lost.options import Assumption
+from rankwatch_bench.replay.lost_groups.candidates import Assumption
 
 SUM, BARRIER = Made("all_reduce"), Made("barrier")
 EACH_TRANSPORT = pytest.mark.parametrize("nccl", [False, True], ids=["gloo", "nccl"])

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import shutil
 from pathlib import Path
 
 import click
 import msgspec
 
+from rankwatch.atomic import replace_file
 from rankwatch_bench.errors import BadInput
 
 
 def check(flag: str, path: Path | None) -> None:
-    """Before the work, which would otherwise be lost."""
+    """Refuse a file that cannot be written, before the work that would otherwise be lost."""
     if path is None or _is_stream(path):
         return
     if path.is_dir():
@@ -23,27 +23,20 @@ def check(flag: str, path: Path | None) -> None:
 
 
 def write(path: Path, content: bytes, noun: str = "results") -> None:
-    """A file is replaced whole, or not at all. click's own way renames its draft even after an error."""
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".rankwatch-draft-{os.getpid()}"
+    """Write to a stream, or replace a file whole or not at all."""
     try:
         if _is_stream(path):  # such as /dev/stdout, which a rename would destroy
             with click.open_file(path, "wb") as stream:
                 stream.write(content)
                 stream.flush()
-            return
-        try:
-            draft.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        else:
+            replace_file(Path(os.path.realpath(path)), [content], keep_mode=True)
     except OSError as error:
         raise BadInput(f"the {noun} {path} cannot be written: {error.strerror}") from error
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a value as indented JSON."""
     write(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 

@@ -21,6 +21,8 @@ Points = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Series:
+    """One collective in a plot: its measured dots, its line, and the stretches that are extrapolated."""
+
     label: str
     bus_factor: float
     dots: Points = ()
@@ -29,7 +31,7 @@ class Series:
 
 
 def draw(path: Path, title: str, series: Sequence[Series]) -> None:
-    """The file's ending chooses its format."""
+    """Write the plot. The file's ending chooses its format."""
     legend_rows = -(-len(series) // _LEGEND_COLUMNS)
     figure = Figure(figsize=(12, 5 + 0.19 * legend_rows), layout="constrained")
     times, bandwidths = figure.subplots(1, 2, sharex=True)

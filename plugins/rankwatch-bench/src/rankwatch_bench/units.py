@@ -11,7 +11,7 @@ _PREFIXES = "KMGT"
 
 
 def parse_size(text: str) -> int:
-    """`64M` in bytes. The prefixes are powers of 1,024, as in nccl-tests."""
+    """The bytes of a size such as `64M`. The prefixes are powers of 1,024, as in nccl-tests."""
     match = _SIZE.fullmatch(text.strip())
     if match is None:
         raise BadInput(f"{text!r} is no size. Write bytes, or a number with K, M, G or T, such as 64M")
@@ -19,13 +19,13 @@ def parse_size(text: str) -> int:
 
 
 def size(count: float) -> str:
-    """`1.5 MiB`"""
+    """A number of bytes as text, such as `1.5 MiB`."""
     power = min(max(int(count).bit_length() - 1, 0) // 10, len(_PREFIXES))
     return f"{count / 1024**power:.4g} {_PREFIXES[power - 1] + 'i' if power else ''}B"
 
 
 def duration(seconds: float) -> str:
-    """`12.3 ms`"""
+    """A time as text, such as `12.3 ms`."""
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     value = seconds * scale
     return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"

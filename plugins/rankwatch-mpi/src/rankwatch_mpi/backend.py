@@ -13,22 +13,24 @@ import mpi4py.run
 import numpy
 
 from rankwatch import CommTimeout, InvalidArgument, LaunchError, Unsupported
-from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Place, Request
+from rankwatch.backend import DTYPES, Backend, Connection, Declaration, Place, Request, not_a_tensor
 from rankwatch.launch import launched_as, launcher
 from rankwatch_mpi import calls
-from rankwatch_mpi.board import Board
 from rankwatch_mpi.connection import MpiConnection, MpiWork
+from rankwatch_mpi.notices import Notices
 
 _NAMES = {numpy.dtype(name): name for name in DTYPES if name != "bfloat16"}
 _MOST_TAGS = 32767
 
-_unanswered: list[tuple[Any, Any]] = []
+_unfinished_duplicates: list[tuple[Any, Any]] = []
 """The duplication that an `init` gave up on. A late rank pairs with that one, and not with a new one."""
 
 
 class MpiBackend(Backend):
+    """One process's part in an MPI job."""
+
     def place(self) -> Place:
-        """From the launcher's variables, where it sets them: MPI_Init waits for every rank, and is to be watched."""
+        """Read the launcher's variables, where it sets them: MPI_Init waits for every rank, and is to be watched."""
         found = launched_as(by_mpi=True)
         if found is None:
             world = _mpi().COMM_WORLD
@@ -49,13 +51,13 @@ class MpiBackend(Backend):
                 "MPI was initialized without MPI_THREAD_MULTIPLE, which is mpi4py's default and is needed"
             )
         # A communicator of its own, so that no receive of the job's can take a notice.
-        self._private, request = _unanswered.pop() if _unanswered else world.Idup()
+        self._private, request = _unfinished_duplicates.pop() if _unfinished_duplicates else world.Idup()
         if not MpiWork(mpi, request, threading.Event()).wait(timeout):
-            _unanswered.append((self._private, request))
+            _unfinished_duplicates.append((self._private, request))
             raise CommTimeout(
                 f"rank {rank}: not every rank has called rankwatch.init in {timeout:g} s; on MPI all must"
             )
-        self._board = Board(self._private)
+        self._notices = Notices(self._private)
 
     def is_alive(self) -> bool:
         return not self._mpi.Is_finalized()
@@ -64,13 +66,13 @@ class MpiBackend(Backend):
         if failed and self._place.size > 1:
             mpi4py.run.set_abort_status(1)  # MPI_Finalize would wait for ranks that wait for this one
         elif self.is_alive():
-            self._board.close()
+            self._notices.close()
 
     def post(self, key: str, notice: bytes, readers: Sequence[int]) -> None:
-        self._board.post(key, notice, readers)
+        self._notices.post(key, notice, readers)
 
     def notices(self, key: str, authors: Sequence[int]) -> Mapping[int, bytes]:
-        return self._board.notices(key, authors)
+        return self._notices.latest(key, authors)
 
     def connect(self, group: Declaration) -> Connection:
         everyone = self._private.Get_group()
@@ -84,17 +86,16 @@ class MpiBackend(Backend):
         return MpiConnection(self._mpi, native)
 
     def bare_call(self, native: Any, request: Request) -> Callable[[], object] | None:
-        name, arguments = calls.spell(self._mpi, native, request, even=not request.send_splits)
+        name, arguments = calls.translate(self._mpi, native, request, even=not request.send_splits)
         return functools.partial(getattr(native, name), *arguments)
 
     def bare_exchange(self, native: Any, send: Request, recv: Request) -> Callable[[], object] | None:
-        sent, received = (calls.spell(self._mpi, native, request)[1] for request in (send, recv))
+        sent, received = (calls.translate(self._mpi, native, request)[1] for request in (send, recv))
         return functools.partial(native.Sendrecv, *sent, *received)
 
     def describe(self, tensor: Any) -> tuple[str, str, tuple[int, ...]]:
         if not isinstance(tensor, numpy.ndarray):
-            kind = f"{type(tensor).__module__}.{type(tensor).__name__}"
-            raise InvalidArgument(f"the mpi backend takes a numpy.ndarray, not {kind}")
+            raise not_a_tensor(tensor, "mpi", "numpy.ndarray")
         if not tensor.flags.c_contiguous:
             raise InvalidArgument(
                 f"an array of shape {tensor.shape} has strides {tensor.strides}; it must be contiguous"

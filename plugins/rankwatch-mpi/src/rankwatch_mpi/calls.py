@@ -1,4 +1,4 @@
-"""How mpi4py spells each request."""
+"""Each request as a call of mpi4py."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _AS_INTEGERS = {"bool": "uint8", "float16": "int16"}
 """MPI's own types for them are optional, or have no min and max."""
 
 
-def spell(mpi: Any, comm: Any, request: Request, even: bool = False) -> tuple[str, tuple[Any, ...]]:
-    """The blocking method's name, and the arguments that its nonblocking twin takes too.
+def translate(mpi: Any, comm: Any, request: Request, even: bool = False) -> tuple[str, tuple[Any, ...]]:
+    """The blocking method's name, and the arguments that the nonblocking one takes too.
 
     `even` says that no member passes splits: one that passes none must otherwise pair with one that does.
     """
@@ -42,8 +42,7 @@ def spell(mpi: Any, comm: Any, request: Request, even: bool = False) -> tuple[st
         case "all_to_all" if even:
             return "Alltoall", (input, output)
         case "all_to_all":
-            equal = (request.count // comm.size,) * comm.size
-            send, recv = request.send_splits or equal, request.recv_splits or equal
+            send, recv = request.splits(comm.rank, comm.size)
             return "Alltoallv", ([input, _counts(send)], [output, _counts(recv)])
         case "send":
             return "Send", (input, request.peer, request.tag)

@@ -12,11 +12,13 @@ from rankwatch import CommAborted, CommError, InvalidArgument
 from rankwatch.backend import Connection, Request, Work
 from rankwatch_mpi import calls
 
-_abandoned: list[object] = []
+_aborted_works: list[object] = []
 """MPI cannot take a collective back, and may write to its arrays for as long as the process lives."""
 
 
 class MpiWork(Work):
+    """A nonblocking call. It stays in `unfinished` until a poll shows its end."""
+
     __slots__ = ("_aborted", "_mpi", "_unfinished", "arrays", "request")
 
     def __init__(
@@ -42,6 +44,8 @@ class MpiWork(Work):
 
 
 class MpiConnection(Connection):
+    """A communicator."""
+
     def __init__(self, mpi: Any, communicator: Any) -> None:
         self.native = communicator
         self._mpi = mpi
@@ -60,7 +64,7 @@ class MpiConnection(Connection):
 
     def abort(self) -> None:
         self._aborted.set()
-        _abandoned.extend(self._unfinished.copy())
+        _aborted_works.extend(self._unfinished.copy())
 
     def close(self) -> None:
         if self._unfinished:  # another thread may have started one since the abort
@@ -82,7 +86,7 @@ class MpiConnection(Connection):
         return request.op == "all_gather" and request.input.ctypes.data == start
 
     def _run(self, request: Request) -> Work:
-        name, arguments = calls.spell(self._mpi, self.native, request)
+        name, arguments = calls.translate(self._mpi, self.native, request)
         try:
             started = getattr(self.native, f"I{name.lower()}")(*arguments)
         except self._mpi.Exception as error:

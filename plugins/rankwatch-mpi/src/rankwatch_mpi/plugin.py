@@ -25,4 +25,5 @@ def _load() -> Backend:
 
 @hookimpl
 def rankwatch_backend() -> Offer:
+    """Offer the backend `mpi`."""
     return Offer("mpi", _load, [SUPPORT], requirement="mpi4py mpich numpy", launcher=("mpiexec", "-n", "{ranks}"))

@@ -58,7 +58,7 @@ def load(
 
 
 class MeasuredBandwidth(GeneralizedCommsBandwidth):  # type: ignore[misc, unused-ignore]
-    """In bytes per millisecond. It logs once whenever it extrapolates or gives the default."""
+    """A model's bandwidths, in bytes per millisecond. It logs once whenever it extrapolates or gives the default."""
 
     def __init__(self, model: Model, sizes: Mapping[str, int], default: GeneralizedCommsBandwidth) -> None:
         self._model, self._sizes, self._default = model, dict(sizes), default
@@ -66,6 +66,7 @@ class MeasuredBandwidth(GeneralizedCommsBandwidth):  # type: ignore[misc, unused
         self._answers: dict[tuple[int, int, CollectiveType], float] = {}
 
     def get_bw(self, local_world_size: int, world_size: int, collective_type: CollectiveType) -> float:
+        """A collective's algorithm bandwidth on so many ranks."""
         question = local_world_size, world_size, collective_type
         if question not in self._answers:
             self._answers[question] = self._answer(*question)
@@ -73,10 +74,12 @@ class MeasuredBandwidth(GeneralizedCommsBandwidth):  # type: ignore[misc, unused
 
     @property
     def intra_host_bw(self) -> float:
+        """A typical bandwidth within one host."""
         return self._typical(across_hosts=False) or float(self._default.intra_host_bw)
 
     @property
     def inter_host_bw(self) -> float:
+        """A typical bandwidth between hosts."""
         return self._typical(across_hosts=True) or float(self._default.inter_host_bw)
 
     def __str__(self) -> str:

@@ -27,13 +27,16 @@ class JobStore:
         self._store = _join(address, int(port), timeout)
 
     def set(self, key: str, value: bytes) -> None:
+        """Store a value."""
         self._store.set(f"rankwatch/{key}", value)
         self._store.add(f"rankwatch/{key}?", 1)
 
     def check(self, keys: list[str]) -> bool:
+        """Whether all of these keys are set."""
         return all(self._store.add(f"rankwatch/{key}?", 0) for key in keys)
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
+        """The values of keys that are set."""
         return [self._store.get(f"rankwatch/{key}") for key in keys]
 
 

@@ -10,141 +10,156 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rankwatch.errors import CommAborted, CommTimeout, GroupClosed, GroupConflict, InvalidArgument
 from rankwatch.testing import concurrency
-from rankwatch.testing.stage import PATIENCE, Stage, eventually
-from rankwatch.testing.values import claimed_dtypes, started, use, waiting_trials
+from rankwatch.testing.context import TIMEOUT, CheckContext, eventually
+from rankwatch.testing.values import claimed_dtypes, exercise, started, waiting_calls
 
 _SHORT = 0.3
 
 
-def declaring_is_free(stage: Stage) -> None:
+def declaring_is_free(context: CheckContext) -> None:
+    """Check that a thousand unused groups take no descriptor and no thread."""
     before = _resources()
-    groups = [stage.world.subgroup(range(stage.world.size), f"unused-{number}") for number in range(1000)]
-    stage.require(_resources() == before, f"declaring groups took descriptors and threads: {before}, {_resources()}")
-    stage.require(not any(group.connected for group in (stage.world, *groups)), "a group is connected before its use")
+    groups = [context.world.subgroup(range(context.world.size), f"unused-{number}") for number in range(1000)]
+    context.require(_resources() == before, f"declaring groups took descriptors and threads: {before}, {_resources()}")
+    context.require(
+        not any(group.connected for group in (context.world, *groups)), "a group is connected before its use"
+    )
     for group in groups:
         group.close()
 
 
-def members_alone_connect(stage: Stage) -> None:
-    """Without rank 0, which hosts many a store. The others declare nothing."""
-    if stage.world.rank in (1, 2):
-        use(stage, pair := stage.group("pair", [1, 2]))
-        stage.require(pair.connected and pair.native is not None, "the first use did not connect the group")
-        stage.require(not stage.world.connected, "a subgroup connected the world")
+def members_alone_connect(context: CheckContext) -> None:
+    """Check that a pair connects without rank 0, which hosts many a store. The others declare nothing."""
+    if context.world.rank in (1, 2):
+        exercise(context, pair := context.group("pair", [1, 2]))
+        context.require(pair.connected and pair.native is not None, "the first use did not connect the group")
+        context.require(not context.world.connected, "a subgroup connected the world")
 
 
-def overlapping_groups_in_any_order(stage: Stage) -> None:
-    rank = stage.world.rank
+def overlapping_groups_in_any_order(context: CheckContext) -> None:
+    """Check that three pairs connect though their members declare them in different orders."""
+    rank = context.world.rank
     pairs = [pair for pair in ([0, 1], [1, 2], [0, 2]) if rank in pair]
-    groups = {str(pair): stage.group(str(pair), pair) for pair in (pairs[::-1] if rank % 2 else pairs)}
+    groups = {str(pair): context.group(str(pair), pair) for pair in (pairs[::-1] if rank % 2 else pairs)}
     for pair in pairs:
-        use(stage, groups[str(pair)])
+        exercise(context, groups[str(pair)])
 
 
-def racing_threads_connect_once(stage: Stage) -> None:
-    groups = [stage.group(name) for name in "ab"]
+def racing_threads_connect_once(context: CheckContext) -> None:
+    """Check that threads which first use a group at once get one native group."""
+    groups = [context.group(name) for name in "ab"]
     with ThreadPoolExecutor(6) as pool:
-        order = [groups[(number + stage.world.rank) % 2] for number in range(6)]
+        order = [groups[(number + context.world.rank) % 2] for number in range(6)]
         natives = list(pool.map(lambda group: group.native, order))
-    stage.require(len(set(map(id, natives))) == 2, "threads got different native groups for one group")
+    context.require(len(set(map(id, natives))) == 2, "threads got different native groups for one group")
     for group in groups:
-        use(stage, group)
+        exercise(context, group)
 
 
-def the_world_connects_at_its_first_use(stage: Stage) -> None:
-    use(stage, stage.world)
-    stage.require(stage.world.connected, "the first use did not connect the world")
+def the_world_connects_at_its_first_use(context: CheckContext) -> None:
+    """Check that a call on the world connects it."""
+    exercise(context, context.world)
+    context.require(context.world.connected, "the first use did not connect the world")
 
 
-def one_name_with_two_lists_is_an_error(stage: Stage) -> None:
-    if stage.world.rank < 3:
-        with stage.raises(GroupConflict, "connecting a group whose members disagree"):
-            stage.group("same", [0, 1] if stage.world.rank == 0 else [0, 1, 2]).connect()
+def one_name_with_two_lists_is_an_error(context: CheckContext) -> None:
+    """Check that members who disagree on a group get GroupConflict."""
+    if context.world.rank < 3:
+        with context.raises(GroupConflict, "connecting a group whose members disagree"):
+            context.group("same", [0, 1] if context.world.rank == 0 else [0, 1, 2]).connect()
 
 
-def connecting_times_out_and_can_be_tried_again(stage: Stage) -> None:
-    group = stage.group()
+def connecting_times_out_and_can_be_tried_again(context: CheckContext) -> None:
+    """Check that a member who timed out alone connects once the others come."""
+    group = context.group()
     if group.rank == 0:
         group.timeout = _SHORT
-        with stage.raises(CommTimeout, "connecting alone"):
+        with context.raises(CommTimeout, "connecting alone"):
             group.connect()
-        group.timeout = PATIENCE
-    stage.meet()
-    use(stage, group)
+        group.timeout = TIMEOUT
+    context.barrier()
+    exercise(context, group)
 
 
-def a_wait_times_out_and_leaves_the_task_unharmed(stage: Stage) -> None:
-    for trial in waiting_trials(stage, use(stage, stage.group())):
-        call = trial.prepare()
-        task = started(call) if trial.group.rank == 0 else None
+def a_wait_times_out_and_leaves_the_task_unharmed(context: CheckContext) -> None:
+    """Check that a call gives the right result after a wait for it has run out."""
+    for checked in waiting_calls(context, exercise(context, context.group())):
+        call = checked.prepare()
+        task = started(call) if checked.group.rank == 0 else None
         if task:
-            stage.require(not task.poll(), f"{trial} finished before the other members had called it")
-            with stage.raises(CommTimeout, f"a short wait for {trial}") as caught:
+            context.require(not task.poll(), f"{checked} finished before the other members had called it")
+            with context.raises(CommTimeout, f"a short wait for {checked}") as caught:
                 task.wait(timeout=_SHORT)
-            stage.require(all(getattr(error, "task", None) is task for error in caught), "CommTimeout lacks its task")
-        stage.meet()
+            context.require(all(getattr(error, "task", None) is task for error in caught), "CommTimeout lacks its task")
+        context.barrier()
         if task := task or call(async_op=True):
-            stage.require(eventually(task.poll), f"polling {trial} never showed its end")
+            context.require(eventually(task.poll), f"polling {checked} never showed its end")
             task.wait()
-        stage.failures += trial.errors()
+        context.failures += checked.errors()
 
 
-def the_groups_timeout_aborts_by_choice(stage: Stage) -> None:
-    group = use(stage, stage.group())
-    call = waiting_trials(stage, group)[0].prepare()
-    if group.rank == 0 and stage.support.aborts:
+def the_groups_timeout_aborts_by_choice(context: CheckContext) -> None:
+    """Check that `abort_on_timeout` ends the call and the group."""
+    group = exercise(context, context.group())
+    call = waiting_calls(context, group)[0].prepare()
+    if group.rank == 0 and context.support.aborts:
         group.timeout, group.abort_on_timeout = _SHORT, True
-        with stage.raises(CommTimeout, "a call that no other member makes"):
+        with context.raises(CommTimeout, "a call that no other member makes"):
             call()
             # On a device it returns at once, and a later call raises.
-            eventually(lambda: not group.connected, PATIENCE)
+            eventually(lambda: not group.connected, TIMEOUT)
             call()
-        with stage.raises(GroupClosed, "a call on the aborted group"):
+        with context.raises(GroupClosed, "a call on the aborted group"):
             call()
 
 
-def abort_frees_a_waiting_thread(stage: Stage) -> None:
-    group = use(stage, stage.group())
-    call = waiting_trials(stage, group)[-1].prepare()
-    if group.rank == 0 and stage.support.aborts:
+def abort_frees_a_waiting_thread(context: CheckContext) -> None:
+    """Check that an abort from one thread ends another's wait."""
+    group = exercise(context, context.group())
+    call = waiting_calls(context, group)[-1].prepare()
+    if group.rank == 0 and context.support.aborts:
         task, start = started(call), time.monotonic()
         timer = threading.Timer(_SHORT, task.abort)
         timer.start()
-        with stage.raises(CommAborted, "a wait for an aborted task"):
-            task.wait(timeout=PATIENCE)
+        with context.raises(CommAborted, "a wait for an aborted task"):
+            task.wait(timeout=TIMEOUT)
         timer.join()
-        stage.require(time.monotonic() - start < PATIENCE, "the wait ran to its timeout though the task was aborted")
+        context.require(time.monotonic() - start < TIMEOUT, "the wait ran to its timeout though the task was aborted")
 
 
-def closing_frees_threads_and_descriptors(stage: Stage) -> None:
-    use(stage, stage.group("first")).close()  # a library may keep what it has made once
-    stage.meet()
+def closing_frees_threads_and_descriptors(context: CheckContext) -> None:
+    """Check that groups which are used and closed leave nothing behind."""
+    exercise(context, context.group("first")).close()  # a library may keep what it has made once
+    context.barrier()
     before = _resources()
     for _ in range(3):
-        group = use(stage, stage.group("again"))
-        stage.meet()
+        group = exercise(context, context.group("again"))
+        context.barrier()
         group.close()
     freed = eventually(lambda: all(now <= then for now, then in zip(_resources(), before, strict=True)), 10)
-    stage.require(freed, f"descriptors and threads grew from {before} to {_resources()}")
-    with stage.raises(GroupClosed, "a call on a closed group"):
-        use(stage, group)
+    context.require(freed, f"descriptors and threads grew from {before} to {_resources()}")
+    with context.raises(GroupClosed, "a call on a closed group"):
+        exercise(context, group)
 
 
-def foreign_objects_are_refused(stage: Stage) -> None:
-    backend, dtype = stage.world.backend, claimed_dtypes(stage)[0]
-    with stage.raises(InvalidArgument, "describing a list"):
+def foreign_objects_are_refused(context: CheckContext) -> None:
+    """Check that `describe` refuses a list, and knows what `allocate` gives."""
+    backend, dtype = context.world.backend, claimed_dtypes(context)[0]
+    with context.raises(InvalidArgument, "describing a list"):
         backend.describe([1.0, 2.0])
-    tensor = backend.allocate(5, dtype, stage.device)
+    tensor = backend.allocate(5, dtype, context.device)
     device, name, shape = backend.describe(tensor)
-    stage.require((device, name, tuple(shape)) == (stage.device, dtype, (5,)), f"5 {dtype} are {device, name, shape}")
-    stage.require(not backend.to_numpy(tensor).any(), "allocate did not give zeros")
+    context.require(
+        (device, name, tuple(shape)) == (context.device, dtype, (5,)), f"5 {dtype} are {device, name, shape}"
+    )
+    context.require(not backend.to_numpy(tensor).any(), "allocate did not give zeros")
 
 
 def _resources() -> tuple[int, int]:
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
 
-BEHAVIOURS: dict[str, Callable[[Stage], None]] = {
+BEHAVIOURS: dict[str, Callable[[CheckContext], None]] = {
     check.__name__: check
     for check in (
         declaring_is_free,

@@ -19,7 +19,7 @@ _MOST_SHOWN = 20
 
 
 class Conformance:
-    """Subclass it in a test module.
+    """The tests of a backend. Subclass it in a test module.
 
     class TestMpi(Conformance):
         backend = "mpi"
@@ -37,13 +37,16 @@ class Conformance:
 
     @pytest.mark.parametrize("op", OPS)
     def test_op_agrees_with_numpy_or_is_refused(self, op: str) -> None:
+        """Report the check of one op's results."""
         self._report(op)
 
     @pytest.mark.parametrize("behaviour", BEHAVIOURS)
     def test_behaviour(self, behaviour: str) -> None:
+        """Report one check of laziness, timeouts, closing or threads."""
         self._report(behaviour)
 
     def test_job_ends_cleanly(self) -> None:
+        """Require every rank to have exited with status 0."""
         job, _ = self._job()
         if any(status != 0 for status in job.statuses):
             pytest.fail(f"the job ended with {job.statuses}:\n{job.output[-4000:]}", pytrace=False)

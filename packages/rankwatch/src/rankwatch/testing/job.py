@@ -12,26 +12,27 @@ from pathlib import Path
 import rankwatch
 from rankwatch.backend import OPS
 from rankwatch.testing.behaviours import BEHAVIOURS
-from rankwatch.testing.stage import PATIENCE, Stage
+from rankwatch.testing.context import TIMEOUT, CheckContext
 from rankwatch.testing.values import check_op
 
 
 def main(backend: str, device: str, ranks: str, folder: str) -> None:
-    world = rankwatch.init(backend, timeout=PATIENCE)
+    """Run every check, and write this rank's failures to the folder."""
+    world = rankwatch.init(backend, timeout=TIMEOUT)
     if world.size != int(ranks):
         sys.exit(f"the backend sees a world of {world.size}, and {ranks} ranks were started. Set the class's launcher.")
     if device not in world.support:
         sys.exit(f"{backend} claims no device {device!r}, only {', '.join(world.support)}")
     results: dict[str, list[str]] = {}
-    ops: dict[str, Callable[[Stage], None]] = {op: functools.partial(check_op, op) for op in OPS}
+    ops: dict[str, Callable[[CheckContext], None]] = {op: functools.partial(check_op, op) for op in OPS}
     for name, check in {**BEHAVIOURS, **ops}.items():
-        stage = Stage(world, device, Path(folder), name)
+        context = CheckContext(world, device, Path(folder), name)
         try:
-            check(stage)
+            check(context)
         except Exception:
-            stage.failures.append(traceback.format_exc())
-        stage.end()
-        results[name] = stage.failures
+            context.failures.append(traceback.format_exc())
+        context.end()
+        results[name] = context.failures
         Path(folder, f"{world.rank}.json").write_text(json.dumps(results))
     world.close()
 

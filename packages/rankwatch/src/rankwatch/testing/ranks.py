@@ -14,6 +14,8 @@ __all__ = ["Finished", "run_ranks", "variables"]
 
 @dataclass(frozen=True)
 class Finished:
+    """A job that has ended, with all that it printed."""
+
     statuses: tuple[int | None, ...]
     """Of each rank, or of the launcher; None for one that had to be killed."""
     output: str

@@ -14,7 +14,7 @@ from rankwatch.backend import COMPLEX, DTYPES, REDUCE_OPS, REDUCING
 from rankwatch.comm.group import Group, Recv, Send
 from rankwatch.comm.handle import Task
 from rankwatch.errors import Unsupported
-from rankwatch.testing.stage import Stage
+from rankwatch.testing.context import CheckContext
 
 _UFUNCS: dict[str, Any] = {
     "sum": numpy.add,
@@ -32,7 +32,7 @@ _PRECISION = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-6, "complex64": 1
 
 
 @dataclass
-class Trial:
+class CheckedCall:
     """One call on one rank, and what each of its tensors must hold afterwards."""
 
     group: Group
@@ -98,6 +98,7 @@ class Trial:
         return functools.partial(self.group.recv, self._output(self._values(sender)), sender, self.tag)
 
     def errors(self) -> list[str]:
+        """A line for each tensor that does not hold what it must."""
         found = []
         for name, tensor, expected in self._expected:
             actual = numpy.asarray(self.group.backend.to_numpy(tensor))
@@ -150,78 +151,86 @@ class Trial:
         return self._tensor("output", numpy.zeros_like(expected), expected)
 
 
-def claimed_dtypes(stage: Stage) -> list[str]:
-    return [dtype for dtype in ("float32", *DTYPES) if dtype in stage.support.dtypes]
+def claimed_dtypes(context: CheckContext) -> list[str]:
+    """The backend's dtypes, float32 first."""
+    return [dtype for dtype in ("float32", *DTYPES) if dtype in context.support.dtypes]
 
 
-def waiting_trials(stage: Stage, group: Group) -> list[Trial]:
+def waiting_calls(context: CheckContext, group: Group) -> list[CheckedCall]:
     """Calls that rank 0 cannot finish alone: a collective, and a receive if there is one."""
-    support, found = stage.support, []
+    support, found = context.support, []
     for ops in (("all_reduce", "all_gather", "all_to_all", "broadcast", "barrier"), ("reduce_scatter",), ("recv",)):
         kinds = (
             (op, "" if op == "barrier" else dtype, reduce_op)
             for op in ops
-            for dtype in claimed_dtypes(stage)
+            for dtype in claimed_dtypes(context)
             for reduce_op in (support.reductions if "reduce" in op else ("",))
         )
-        found += [Trial(group, stage.device, *kind) for kind in kinds if not support.lack(*kind)][:1]
+        found += [CheckedCall(group, context.device, *kind) for kind in kinds if not support.lack(*kind)][:1]
     return found
 
 
-def use(stage: Stage, group: Group) -> Group:
+def exercise(context: CheckContext, group: Group) -> Group:
     """Make a few calls, and check their results."""
-    trials = waiting_trials(stage, group)
-    if trials[0].op == "recv":
+    checked_calls = waiting_calls(context, group)
+    if checked_calls[0].op == "recv":
         group.connect()  # a message does not involve every member
-    for trial in trials:
-        trial.prepare()()
-        stage.failures += trial.errors()
+    for checked in checked_calls:
+        checked.prepare()()
+        context.failures += checked.errors()
     return group
 
 
 def started(call: Callable[..., Task | None]) -> Task:
+    """Make a call asynchronously, and return its task."""
     task = call(async_op=True)
     assert task is not None
     return task
 
 
-def check_op(op: str, stage: Stage) -> None:
-    group, untouched = stage.group(), stage.group("untouched")
+def check_op(op: str, context: CheckContext) -> None:
+    """Run an op with all that the backend claims, and require it to refuse the rest."""
+    group, untouched = context.group(), context.group("untouched")
     kinds = [
         (dtype, reduce_op)
         for dtype in (("",) if op == "barrier" else DTYPES)
         for reduce_op in (REDUCE_OPS if op in REDUCING else ("",))
     ]
     needed = {"send": ("send", "recv"), "recv": ("send", "recv"), "batch": ("batch", "send", "recv")}.get(op, (op,))
-    claimed = [kind for kind in kinds if not any(stage.support.lack(one, *kind) for one in needed)]
-    trials = [Trial(group, stage.device, op, *kind) for kind in claimed]
-    refused = [Trial(untouched, stage.device, op, *kind) for kind in kinds if stage.support.lack(op, *kind)]
+    claimed = [kind for kind in kinds if not any(context.support.lack(one, *kind) for one in needed)]
+    checked_calls = [CheckedCall(group, context.device, op, *kind) for kind in claimed]
+    refused = [CheckedCall(untouched, context.device, op, *kind) for kind in kinds if context.support.lack(op, *kind)]
     if claimed and op != "barrier":
         kind = next((kind for kind in claimed if kind[0] == "float32"), claimed[0])
-        trials += (Trial(group, stage.device, op, *kind, shape) for shape in _SHAPES[1:])
+        checked_calls += (CheckedCall(group, context.device, op, *kind, shape) for shape in _SHAPES[1:])
         if "send" in needed:
-            able = stage.support.tags
-            (trials if able else refused).append(Trial(group if able else untouched, stage.device, op, *kind, tag=7))
+            able = context.support.tags
+            (checked_calls if able else refused).append(
+                CheckedCall(group if able else untouched, context.device, op, *kind, tag=7)
+            )
     if op == "all_to_all":
-        trials += [Trial(group, stage.device, op, trial.dtype, "", trial.shape, uneven=True) for trial in trials]
-    if trials:
+        checked_calls += [
+            CheckedCall(group, context.device, op, checked.dtype, "", checked.shape, uneven=True)
+            for checked in checked_calls
+        ]
+    if checked_calls:
         # A message does not involve every member.
-        group.connect(stage.device if stage.device in group.backend.connects_whole_group else None)
-    for trial in trials:
-        _run(stage, trial)
-    for trial in refused:
+        group.connect(context.device if context.device in group.backend.connects_whole_group else None)
+    for checked in checked_calls:
+        _run(context, checked)
+    for checked in refused:
         if op not in ("send", "recv") or group.rank == (group.size - 1 if op == "send" else 0):
-            with stage.raises(Unsupported, f"{trial}, which is not claimed,"):
-                trial.prepare()()
-    stage.require(not untouched.connected, f"an unsupported {op} connected its group")
+            with context.raises(Unsupported, f"{checked}, which is not claimed,"):
+                checked.prepare()()
+    context.require(not untouched.connected, f"an unsupported {op} connected its group")
 
 
-def _run(stage: Stage, trial: Trial) -> None:
+def _run(context: CheckContext, checked: CheckedCall) -> None:
     for async_op in (False, True):
-        trial._expected.clear()
+        checked._expected.clear()
         try:
-            if task := trial.prepare()(async_op=async_op):
+            if task := checked.prepare()(async_op=async_op):
                 task.wait()
         except Exception as error:
-            raise RuntimeError(f"{trial} raised, with async_op={async_op}") from error
-        stage.failures += (f"{error} (async_op={async_op})" for error in trial.errors())
+            raise RuntimeError(f"{checked} raised, with async_op={async_op}") from error
+        context.failures += (f"{error} (async_op={async_op})" for error in checked.errors())

@@ -108,7 +108,7 @@ def bench(
     first = min(_FIRST, _FIRST if maxbytes is None else maxbytes) if minbytes is None else minbytes
     sizes = settings.sizes(first, max(first, _LAST) if maxbytes is None else maxbytes, stepfactor, stepbytes)
     flags.update(check=bool(flags["check"]), group_sizes=flags["group_sizes"] or ())
-    chosen = settings.Settings(sizes=sizes, plot=plot, **flags)
+    chosen = settings.BenchSettings(sizes=sizes, plot=plot, **flags)
     options = launch.Options(backend, nproc, device, timeout)
     work = functools.partial(run, chosen, launch.offer_for(options).name)
     if nproc is None:
@@ -120,4 +120,5 @@ def bench(
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Add `rankwatch bench`."""
     return bench

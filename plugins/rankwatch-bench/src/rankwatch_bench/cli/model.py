@@ -161,4 +161,5 @@ def _warn(message: str) -> None:
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Add `rankwatch model`."""
     return model

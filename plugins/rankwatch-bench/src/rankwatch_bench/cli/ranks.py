@@ -22,6 +22,7 @@ _SPAN = re.compile(r"\s*([0-9]{1,7})(?:\s*-\s*([0-9]{1,7}))?\s*")
 
 
 def members(text: str) -> tuple[int, ...]:
+    """The ranks of a list such as `0,2,4-7`, ascending."""
     found: set[int] = set()
     for part in text.strip(" []").split(","):
         span = _SPAN.fullmatch(part)
@@ -32,7 +33,7 @@ def members(text: str) -> tuple[int, ...]:
 
 
 def above(least: float) -> Parsed:
-    """click's own range lets nan through."""
+    """The type of a finite number of at least `least`. click's own range lets nan through."""
 
     def parse(text: str) -> float:
         number: float = click.FLOAT(text)
@@ -64,6 +65,7 @@ _OPTIONS = (
 
 
 def options(command: Command) -> Command:
+    """Add the flags that every command which runs ranks has."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command

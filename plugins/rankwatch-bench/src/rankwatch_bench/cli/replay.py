@@ -66,13 +66,14 @@ def replay(
     """
     from rankwatch_bench.job.launch import Options
     from rankwatch_bench.replay import plan, run
-    from rankwatch_bench.replay.lost.options import Assumption
+    from rankwatch_bench.replay.lost_groups.candidates import Assumption
 
     assumptions = [Assumption(*given) for given in assume_group]
-    settings = run.Settings(plan.Source(trace_type, trace_path, groups, assumptions, blocking), **flags)
+    settings = run.ReplaySettings(plan.Source(trace_type, trace_path, groups, assumptions, blocking), **flags)
     return run.replay(settings, Options(backend, nproc, device, timeout), dry_run)
 
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Add `rankwatch replay`."""
     return replay

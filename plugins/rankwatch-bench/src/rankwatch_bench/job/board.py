@@ -17,11 +17,11 @@ from rankwatch.text import ranks
 T = TypeVar("T")
 
 _OPENING = "rankwatch-bench"
-_LONGEST_NAP = 0.05
+_LONGEST_SLEEP = 0.05
 
 
 class Board:
-    """Every rank makes the same calls, in the same order."""
+    """Small collectives on Python values. Every rank makes the same calls, in the same order."""
 
     def __init__(self, world: Group) -> None:
         self._world, self._backend = world, world.backend
@@ -38,6 +38,7 @@ class Board:
         return [value, *self._read(key, self._others, kind)]
 
     def broadcast(self, value: T, kind: type[T]) -> T:
+        """Rank 0's value, on every rank."""
         key = self._key()
         if self._world.rank:
             return self._read(key, [0], kind)[0]
@@ -45,6 +46,7 @@ class Board:
         return value
 
     def scatter(self, values: Sequence[T], kind: type[T]) -> T:
+        """This rank's item of rank 0's values."""
         key = self._key()
         if self._world.rank:
             return self._read(f"{key}/{self._world.rank}", [0], kind)[0]
@@ -63,15 +65,15 @@ class Board:
         return prefix
 
     def _join(self) -> str:
-        token, prefix, patience = secrets.token_hex(8), "", self._patience()
-        while next(patience):
+        token, prefix, retries = secrets.token_hex(8), "", self._retries()
+        while next(retries):
             if (latest := self._read(_OPENING, [0], str)[0]) != prefix:
                 prefix = latest
                 self._post(f"{prefix}/here", token, [0])
             heard = self._backend.notices(f"{prefix}/heard", [0])
             if heard and token in _decode(heard[0], list[str]):
                 return prefix
-        raise self._silence([0])
+        raise self._timeout([0])
 
     def _post(self, key: str, value: object, readers: Sequence[int]) -> None:
         if readers:
@@ -79,22 +81,22 @@ class Board:
 
     def _read(self, key: str, authors: Sequence[int], kind: type[T]) -> list[T]:
         found: dict[int, bytes] = {}
-        patience = self._patience()
+        retries = self._retries()
         while absent := [author for author in authors if author not in found]:
-            if not next(patience):
-                raise self._silence(absent)
+            if not next(retries):
+                raise self._timeout(absent)
             found.update(self._backend.notices(key, absent))
         return [_decode(found[author], kind) for author in authors]
 
-    def _patience(self) -> Iterator[bool]:
-        """It naps ever longer, as a waiting rank must leave the cores to those that are being timed."""
+    def _retries(self) -> Iterator[bool]:
+        """Yield True until the timeout. It sleeps ever longer, to leave the cores to the ranks that are being timed."""
         start = time.monotonic()
         while (waited := time.monotonic() - start) < self._world.timeout:
             yield True
-            time.sleep(min(0.0002 + waited / 10, _LONGEST_NAP))
+            time.sleep(min(0.0002 + waited / 10, _LONGEST_SLEEP))
         yield False
 
-    def _silence(self, absent: Sequence[int]) -> CommTimeout:
+    def _timeout(self, absent: Sequence[int]) -> CommTimeout:
         return CommTimeout(f"{ranks(absent)} did not answer in {self._world.timeout:g} s; see --timeout")
 
 

@@ -11,15 +11,20 @@ from rankwatch.backend import Device
 
 
 class Clock(Protocol):
+    """What times calls, on the host or on a device."""
+
     name: str
 
-    def stamp(self) -> Any: ...
+    def stamp(self) -> Any:
+        """Note the present point, without blocking."""
 
     def gaps(self, stamps: Sequence[Any]) -> list[float]:
         """The seconds from each stamp to the next."""
 
 
 class HostClock:
+    """The host's clock."""
+
     name = "host"
     stamp = staticmethod(time.perf_counter)
 
@@ -28,6 +33,8 @@ class HostClock:
 
 
 class EventClock:
+    """A device's clock, read through events on the current stream."""
+
     name = "events"
 
     def __init__(self, device: Device) -> None:

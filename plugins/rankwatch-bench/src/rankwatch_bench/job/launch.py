@@ -20,17 +20,19 @@ from rankwatch.launch import launched_as
 from rankwatch.text import ranks
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.job.board import Board
-from rankwatch_bench.job.team import Refused, Team, complain
+from rankwatch_bench.job.team import Refused, Team, print_error
 
 FAILED, REFUSED, FAULT = 1, 2, 3
 _GRACE = 3.0
 
-Work = Callable[[Team], int]
-"""It returns the exit status."""
+RankFunction = Callable[[Team], int]
+"""What a rank does. It returns the exit status."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """The flags that say where and how the ranks run."""
+
     backend: str | None
     nproc: int | None
     device: str | None
@@ -38,7 +40,7 @@ class Options:
 
 
 def offer_for(options: Options) -> Offer:
-    """The backend, once it is clear that `--nproc` can be obeyed."""
+    """The chosen backend. It raises BadInput if that is missing, or if `--nproc` cannot be obeyed."""
     from rankwatch import tools
 
     try:
@@ -55,8 +57,8 @@ def offer_for(options: Options) -> Offer:
     return offer
 
 
-def start(options: Options, works: Sequence[Work]) -> int:
-    """Start a rank for each work."""
+def start(options: Options, works: Sequence[RankFunction]) -> int:
+    """Start a rank for each function, and return the exit status."""
     from rankwatch import tools
 
     offer = offer_for(options)
@@ -80,31 +82,34 @@ def start(options: Options, works: Sequence[Work]) -> int:
     if killed := {rank: -status for rank, status in enumerate(statuses) if status and status < 0}:
         first = next(iter(killed.values()))
         who = offer.launcher[0] if offer.launcher else ranks(killed)
-        complain(f"{who} ended on signal {first}" + ("; memory may have run out" if first == signal.SIGKILL else ""))
+        print_error(f"{who} ended on signal {first}" + ("; memory may have run out" if first == signal.SIGKILL else ""))
         return FAILED
     return next(filter(None, statuses), 0)
 
 
 def run_started(folder: Path) -> int:
-    """In a rank that `start` has started. Only its owner can write to that folder."""
+    """Run the function that `start` has left for this rank. Only its owner can write to that folder."""
     options: Options = pickle.loads((folder / "options").read_bytes())
 
     def work(team: Team) -> int:
-        own: Work = pickle.loads((folder / str(team.rank)).read_bytes())
+        own: RankFunction = pickle.loads((folder / str(team.rank)).read_bytes())
         return own(team)
 
     return run_as_rank(options, work)
 
 
-def run_as_rank(options: Options, work: Work) -> int:
+def run_as_rank(options: Options, work: RankFunction) -> int:
+    """Join the world, run the function, and return the exit status that all ranks share."""
     try:
         world = rankwatch.init(options.backend, timeout=options.timeout, abort_on_timeout=True)
     except RankwatchError as error:
         hint = " Or pass --nproc N." if isinstance(error, LaunchError) and not options.nproc else ""
-        complain(f"{error}{hint}")
+        print_error(f"{error}{hint}")
         return REFUSED
     if options.nproc and world.size != options.nproc:
-        complain(f"--nproc {options.nproc}: the backend sees a world of {world.size}; it needs a launcher of its own")
+        print_error(
+            f"--nproc {options.nproc}: the backend sees a world of {world.size}; it needs a launcher of its own"
+        )
         return REFUSED
     try:
         with world:
@@ -117,7 +122,7 @@ def run_as_rank(options: Options, work: Work) -> int:
             board.gather(True, bool)  # rank 0 may host the store, and leaves last
             return status
     except (CommError, BadInput) as error:
-        complain(f"rank {world.rank}: {str(error).removeprefix(f'rank {world.rank}: ').splitlines()[0]}")
+        print_error(f"rank {world.rank}: {str(error).removeprefix(f'rank {world.rank}: ').splitlines()[0]}")
         world.backend.stop(True)  # so that a launcher ends the ranks that wait for this one
         return FAILED
 

@@ -25,11 +25,13 @@ def lengths(request: Request, rank: int, size: int) -> tuple[int | None, int | N
 
 
 def bind_batch(group: Group, requests: Sequence[Request], *, async_op: bool = False) -> Callable[[], Task | None]:
+    """The call of the API that starts these messages as a batch."""
     batch = [Send(r.input, r.peer, r.tag) if r.op == "send" else Recv(r.output, r.peer, r.tag) for r in requests]
     return partial(group.batch, batch, async_op=async_op)
 
 
 def bind(group: Group, request: Request, *, async_op: bool = False) -> Callable[[], Task | None]:
+    """The call of the API that a request describes."""
     input, output, root, op = request.input, request.output, request.root, request.reduce_op
     arguments = {
         "all_reduce": (output, op),

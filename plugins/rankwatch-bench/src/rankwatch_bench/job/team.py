@@ -13,19 +13,21 @@ from msgspec import Struct
 
 from rankwatch import CommError, Group, RankwatchError, Unsupported
 from rankwatch.backend import Device
+from rankwatch.cgroup import available_memory
 from rankwatch.text import printable
 from rankwatch_bench import units
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job import memory
 from rankwatch_bench.job.board import Board
 from rankwatch_bench.job.clocks import Clock, EventClock, HostClock
 
 
 class Refused(Exception):
-    """Rank 0 has said why, and every rank raises this."""
+    """A refusal that rank 0 has explained already. Every rank raises it."""
 
 
 class Member(Struct, frozen=True):
+    """Where a rank runs."""
+
     host: str
     pid: int
     device: str
@@ -33,6 +35,8 @@ class Member(Struct, frozen=True):
 
 
 class Team:
+    """One rank's world, device and clock. All ranks make it at once."""
+
     def __init__(self, world: Group, board: Board, device: str | None) -> None:
         self.world, self.board, self.rank, self.size = world, board, world.rank, world.size
         self.hosts = board.broadcast(board.gather(socket.gethostname(), str), list[str])
@@ -55,7 +59,7 @@ class Team:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """For work of a rank's own that may be refused. If one rank's is, all stop, and the cause is said once."""
+        """Run work that may be refused. If one rank's is, all raise Refused, and the cause is printed once."""
         problem = ""
         try:
             yield
@@ -64,26 +68,27 @@ class Team:
         except RankwatchError as error:
             problem = str(error)
         if problem := next(filter(None, self.board.gather(problem, str)), ""):
-            complain(problem)  # before the others hear of it: a launcher ends the job with the first of them
+            print_error(problem)  # before the others hear of it: a launcher ends the job with the first of them
         if self.board.broadcast(bool(problem), bool):
             raise Refused
 
     def connect(self, group: Group) -> None:
-        """On NCCL, messages need the group's communicator to be there."""
+        """Connect a group on the device. On NCCL, messages need its communicator to be there."""
         group.connect(None if self.support.lack("all_reduce", "float32", "sum") else self.device)
 
     def line_up(self, group: Group) -> None:
+        """Wait for the group's members, if the backend has a barrier."""
         if "barrier" in self.support.ops:
             group.barrier()
 
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         """The bytes of buffers that this rank can hold."""
-        return self._gpu.free_bytes() if self._gpu else memory.available() // self._neighbours
+        return self._gpu.free_bytes() if self._gpu else self._free_on_host()
 
-    def check_room(self, what: str, buffers: int, scratch: int) -> None:
-        """`scratch` is on the host, wherever the buffers are."""
+    def check_memory(self, what: str, buffers: int, scratch: int) -> None:
+        """Raise BadInput unless so many bytes fit. `scratch` is on the host, wherever the buffers are."""
         host = f"{self.hosts[self.rank]} has {{}} free for each of its {self._neighbours} ranks"
-        needs = [(scratch + buffers * (self.device == "cpu"), memory.available() // self._neighbours, host)]
+        needs = [(scratch + buffers * (self.device == "cpu"), self._free_on_host(), host)]
         if self._gpu:
             needs.append((buffers, self._gpu.free_bytes(), f"{self._gpu.name} has {{}} free"))
         for needed, free, where in needs:
@@ -92,10 +97,15 @@ class Team:
                 raise BadInput(f"{what} will not fit in memory: rank {self.rank} needs {units.size(needed)}, and {has}")
 
     def allocate(self, count: int, dtype: str) -> Any:
+        """A tensor of zeros on this rank's device."""
         return self.world.backend.allocate(count, dtype, self.device)
 
+    def _free_on_host(self) -> int:
+        return available_memory(cache_is_free=True) // self._neighbours
 
-def complain(message: str) -> None:
+
+def print_error(message: str) -> None:
+    """Print an error on standard error."""
     click.echo(f"rankwatch: error: {printable(message)}", err=True)
 
 
@@ -103,14 +113,14 @@ def _take(world: Group, wanted: str | None, local_rank: int) -> tuple[str, Devic
     """The wanted device; or else an accelerator, if there is one."""
     if wanted and wanted not in world.support:
         raise BadInput(f"--device {wanted}: this backend has only {', '.join(world.support)}")
-    *hopes, last = [wanted] if wanted else sorted(world.support, key="cpu".__eq__)
+    *preferred, last = [wanted] if wanted else sorted(world.support, key="cpu".__eq__)
 
     def take(device: str) -> tuple[str, Device | None]:
         taken = None if device == "cpu" else world.backend.take_device(device, local_rank)
         world.backend.allocate(1, next(iter(world.support[device].dtypes)), device)
         return device, taken
 
-    for device in hopes:
+    for device in preferred:
         with contextlib.suppress(Unsupported):
             return take(device)
     try:

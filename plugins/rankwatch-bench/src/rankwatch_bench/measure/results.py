@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 
 from rankwatch.backend import bus_factor
 from rankwatch_bench import outputs
-from rankwatch_bench.measure.settings import Settings, Sweep
+from rankwatch_bench.measure.settings import BenchSettings, Sweep
 from rankwatch_bench.measure.trial import Sample
 
 FORMAT = 1
@@ -21,7 +21,9 @@ _OVER_RANKS = (lambda medians: medians[0], numpy.mean, min, max)
 """By the number of nccl-tests' `-a`."""
 
 
-class Row(Struct, frozen=True):
+class BenchRow(Struct, frozen=True):
+    """The result for one size of one sweep, as `--json` and `--csv` write it."""
+
     collective: str
     bytes: int
     seconds: float
@@ -47,7 +49,9 @@ class Row(Struct, frozen=True):
     bare: bool
 
 
-class Results(Struct, kw_only=True):
+class BenchResults(Struct, kw_only=True):
+    """All that `--json` writes."""
+
     format: int = FORMAT
     backend: str
     transport: str
@@ -56,17 +60,20 @@ class Results(Struct, kw_only=True):
     world: int
     hosts: int
     complete: bool = False
-    results: list[Row]
+    results: list[BenchRow]
 
 
-def summarise(sweep: Sweep, count: int, samples: Sequence[Sample], hosts: Sequence[str], settings: Settings) -> Row:
+def summarise(
+    sweep: Sweep, count: int, samples: Sequence[Sample], hosts: Sequence[str], settings: BenchSettings
+) -> BenchRow:
+    """One row from every rank's sample."""
     timed = [rank for rank, sample in enumerate(samples) if sample.seconds]
     times = numpy.array([samples[rank].seconds for rank in timed])
     medians = numpy.median(times, axis=1)
     seconds, size = float(_OVER_RANKS[settings.average](medians)), sweep.bytes(count)
     algbw = size / seconds / 1e9 if seconds else 0.0
     fastest, p50, p90, p99, slowest = numpy.percentile(times, (0, 50, 90, 99, 100)).tolist()
-    return Row(
+    return BenchRow(
         sweep.collective,
         size,
         seconds,
@@ -93,20 +100,22 @@ def summarise(sweep: Sweep, count: int, samples: Sequence[Sample], hosts: Sequen
     )
 
 
-def save(results: Results, settings: Settings) -> None:
+def save(results: BenchResults, settings: BenchSettings) -> None:
+    """Write the files of `--json` and `--csv`."""
     if settings.json:
         outputs.write_json(settings.json, results)
     if settings.csv:
         text, shared = io.StringIO(), ("backend", "transport", "device", "complete")
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow([*Row.__struct_fields__, *shared])
+        writer.writerow([*BenchRow.__struct_fields__, *shared])
         writer.writerows(
             [*structs.astuple(row), *(getattr(results, name) for name in shared)] for row in results.results
         )
         outputs.write(settings.csv, text.getvalue().encode())
 
 
-def draw(results: Results, settings: Settings) -> None:
+def draw(results: BenchResults, settings: BenchSettings) -> None:
+    """Write the file of `--plot`."""
     if settings.plot:
         from rankwatch_bench import plot
 
@@ -119,5 +128,5 @@ def draw(results: Results, settings: Settings) -> None:
         plot.draw(settings.plot, f"{results.backend} on {results.transport}, {results.device}", series)
 
 
-def _kind(row: Row) -> tuple[str, str, str, int]:
+def _kind(row: BenchRow) -> tuple[str, str, str, int]:
     return row.collective, row.dtype, row.reduce_op, row.ranks

@@ -14,11 +14,12 @@ from rankwatch_bench.errors import BadInput
 from rankwatch_bench.job.launch import FAULT
 from rankwatch_bench.job.team import Team
 from rankwatch_bench.measure import results, table, trial
-from rankwatch_bench.measure.settings import Settings, Sweep, sweeps
+from rankwatch_bench.measure.settings import BenchSettings, Sweep, sweeps
 from rankwatch_bench.measure.trial import Sample, Trial
 
 
-def run(settings: Settings, backend: str, team: Team) -> int:
+def run(settings: BenchSettings, backend: str, team: Team) -> int:
+    """Measure every sweep, and return the exit status."""
     with team.together():
         if team.rank == 0:
             settings.check_files()
@@ -26,8 +27,8 @@ def run(settings: Settings, backend: str, team: Team) -> int:
         groups = [_group(team, sweep) for sweep in planned]
         for sweep, group in zip(planned, groups, strict=True):
             if group:
-                team.check_room(_named(sweep, sweep.counts[-1]), *trial.memory(sweep, group.rank))
-    found = results.Results(
+                team.check_memory(_named(sweep, sweep.counts[-1]), *trial.memory(sweep, group.rank))
+    found = results.BenchResults(
         backend=backend,
         transport=team.support.transport,
         device=team.device,
@@ -77,7 +78,7 @@ def _group(team: Team, sweep: Sweep) -> Group | None:
     return team.world if len(members) == team.size else team.world.subgroup(members)
 
 
-def _measure(team: Team, group: Group | None, sweep: Sweep, settings: Settings) -> Iterator[results.Row]:
+def _measure(team: Team, group: Group | None, sweep: Sweep, settings: BenchSettings) -> Iterator[results.BenchRow]:
     """It yields on rank 0 alone, while the others wait."""
     if group:
         team.connect(group)

@@ -22,7 +22,9 @@ Layout = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
+    """The flags of `rankwatch bench` that say what to measure and write."""
+
     collectives: Sequence[str]
     sizes: Sequence[int]
     dtypes: Sequence[str]
@@ -42,13 +44,14 @@ class Settings:
     plot: Path | None
 
     def check_files(self) -> None:
+        """Refuse an output file that cannot be written."""
         for flag, path in (("--json", self.json), ("--csv", self.csv), ("--plot", self.plot)):
             outputs.check(flag, path)
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """One table."""
+    """One collective, dtype and reduce op over a range of sizes. It makes one table."""
 
     collective: str
     layout: Layout
@@ -60,13 +63,16 @@ class Sweep:
 
     @property
     def ranks(self) -> int:
+        """The size of each group."""
         return len(self.layout[0])
 
     def bytes(self, count: int) -> int:
+        """The size of the whole buffer, as nccl-tests counts it."""
         return count * WIDTHS.get(self.dtype, 0) * (self.ranks if self.collective in IN_PARTS else 1)
 
 
 def sizes(first: int, last: int, factor: float | None, step: int | None) -> list[int]:
+    """The sizes in bytes that `-b`, `-e`, `-f` and `-i` stand for."""
     if first > last:
         raise BadInput(f"-b is {units.size(first)}, which is more than -e, {units.size(last)}")
     if factor in (None, 1) and not step:
@@ -81,7 +87,8 @@ def sizes(first: int, last: int, factor: float | None, step: int | None) -> list
         found.append(size)
 
 
-def layouts(settings: Settings, world: int) -> list[Layout]:
+def layouts(settings: BenchSettings, world: int) -> list[Layout]:
+    """The sets of groups that `--group` and `--group-size` stand for, or else the world."""
     found = [settings.groups] if settings.groups else []
     for members in settings.groups:
         if members[-1] >= world:
@@ -101,8 +108,8 @@ def layouts(settings: Settings, world: int) -> list[Layout]:
     return found
 
 
-def sweeps(settings: Settings, world: int, support: Support) -> tuple[list[Sweep], list[str]]:
-    """Also what `all` has passed over. What was asked for by name, and cannot be measured, is refused."""
+def sweeps(settings: BenchSettings, world: int, support: Support) -> tuple[list[Sweep], list[str]]:
+    """The sweeps to run, and what `all` has passed over. What was named and cannot be measured is refused."""
     found, lacking = [], []
     for layout, (collective, dtype, reduce_op) in itertools.product(layouts(settings, world), _kinds(settings)):
         ranks = len(layout[0])
@@ -121,7 +128,7 @@ def sweeps(settings: Settings, world: int, support: Support) -> tuple[list[Sweep
     return found, list(dict.fromkeys(lacking))
 
 
-def _kinds(settings: Settings) -> Iterator[tuple[str, str, str]]:
+def _kinds(settings: BenchSettings) -> Iterator[tuple[str, str, str]]:
     for collective in COLLECTIVES if ALL in settings.collectives else settings.collectives:
         dtypes = DTYPES if ALL in settings.dtypes else settings.dtypes
         reduce_ops = REDUCE_OPS if ALL in settings.reduce_ops else settings.reduce_ops

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rankwatch_bench.job.team import Team
-from rankwatch_bench.measure.results import Row
-from rankwatch_bench.measure.settings import Settings, Sweep
+from rankwatch_bench.measure.results import BenchRow
+from rankwatch_bench.measure.settings import BenchSettings, Sweep
 
 _COLUMNS = (
     ("size", "(B)", 12),
@@ -26,7 +26,8 @@ _COLUMNS = (
 _THEIR_NAMES = {"float16": "half", "float32": "float", "float64": "double", "product": "prod", "all_to_all": "alltoall"}
 
 
-def heading(team: Team, sweep: Sweep, settings: Settings, backend: str) -> Iterator[str]:
+def heading(team: Team, sweep: Sweep, settings: BenchSettings, backend: str) -> Iterator[str]:
+    """The lines above a sweep's rows."""
     yield f"# Collective test starting: {_spell(sweep.collective)}_perf"
     yield (
         f"# backend: {backend} transport: {team.support.transport} clock: {team.clock.name}"
@@ -43,7 +44,8 @@ def heading(team: Team, sweep: Sweep, settings: Settings, backend: str) -> Itera
         yield "#" + _line([str(column[part]) for column in _COLUMNS])[1:]
 
 
-def line(row: Row) -> str:
+def line(row: BenchRow) -> str:
+    """One row."""
     return _line(
         [
             *map(str, (row.bytes, row.count, _spell(row.dtype), _spell(row.reduce_op), row.root)),
@@ -57,7 +59,8 @@ def line(row: Row) -> str:
     )
 
 
-def ending(rows: Sequence[Row]) -> Iterator[str]:
+def ending(rows: Sequence[BenchRow]) -> Iterator[str]:
+    """The lines below a sweep's rows."""
     wrong = sum(row.wrong or 0 for row in rows)
     yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
     yield f"# Avg bus bandwidth    : {sum(row.busbw for row in rows) / len(rows):.6g}"

@@ -12,12 +12,12 @@ from rankwatch.backend import IN_PLACE, Request
 from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.job.requests import bind, bind_batch, lengths
 from rankwatch_bench.job.team import Team
-from rankwatch_bench.measure.settings import Settings, Sweep
+from rankwatch_bench.measure.settings import BenchSettings, Sweep
 from rankwatch_bench.measure.values import Values
 
 
 class Sample(Struct, frozen=True):
-    """A rank that took no part has no times."""
+    """One rank's times for one size. A rank that took no part has none."""
 
     seconds: Sequence[float] = ()
     wrong: int = 0
@@ -48,6 +48,8 @@ def memory(sweep: Sweep, rank: int) -> tuple[int, int]:
 
 
 class Trial:
+    """One rank's buffers and calls for one size of a sweep."""
+
     def __init__(self, team: Team, group: Group, sweep: Sweep, count: int) -> None:
         self._team, self._group, self._sweep = team, group, sweep
         self._values = Values(sweep.dtype, sweep.reduce_op, sweep.ranks)
@@ -60,8 +62,8 @@ class Trial:
                 request.input = None if input is None else self._filled(input)
                 request.output = None if output is None else team.allocate(output, sweep.dtype)
 
-    def run(self, settings: Settings) -> Sample:
-        """The very call that is timed is checked first, as repeating one in place makes its values grow."""
+    def run(self, settings: BenchSettings) -> Sample:
+        """Check and time the call. The check comes first, as repeating a call in place makes its values grow."""
         if not self.requests:
             self._team.line_up(self._group)
             return Sample()

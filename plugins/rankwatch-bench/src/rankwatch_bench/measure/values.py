@@ -27,13 +27,14 @@ _REDUCE = {
 
 
 class Values(NamedTuple):
-    """Those of one kind of call. A period is an array that repeats for as long as a buffer is."""
+    """The inputs and expected outputs of one kind of call."""
 
     dtype: str
     reduce_op: str
     ranks: int
 
     def period(self, rank: int) -> Any:
+        """The values that repeat for as long as a rank's input is."""
         noise = numpy.random.default_rng(rank).integers(1, 128, PERIOD)
         has_turn = (numpy.arange(PERIOD) + rank) % -(-self.ranks // _MOST_TERMS) == 0
         if self.dtype == "bool":
@@ -45,6 +46,7 @@ class Values(NamedTuple):
         return noise * (1 + 2j) if "complex" in self.dtype and self.reduce_op != "product" else noise
 
     def array(self, rank: int, count: int) -> Any:
+        """A rank's input of `count` elements."""
         return numpy.resize(self.period(rank).astype("float32" if self.dtype == "bfloat16" else self.dtype), count)
 
     def wrong(self, collective: str, rank: int, root: int, source: int, output: Any) -> int:

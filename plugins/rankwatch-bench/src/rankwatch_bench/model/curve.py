@@ -20,7 +20,7 @@ _LEAST_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Curve:
-    """A latency and a bandwidth of its own between each two measured sizes, as NCCL changes protocol with the size."""
+    """Time against size, with a latency and a bandwidth between each two sizes, as NCCL changes protocol by size."""
 
     collective: str
     ranks: int
@@ -32,10 +32,11 @@ class Curve:
 
     @cached_property
     def least_seconds(self) -> float:
-        """Not the first point's, which often includes a warm-up."""
+        """The shortest time measured. The first point's often includes a warm-up."""
         return min(seconds for _, seconds in self.points)
 
     def covers(self, size: float) -> bool:
+        """Whether a size lies within those measured."""
         return self.points[0][0] <= size <= self.points[-1][0]
 
     def lacks_bandwidth_for(self, size: float) -> bool:
@@ -44,6 +45,7 @@ class Curve:
         return 0 < largest * _FAR < size and last < _SPAN * self.least_seconds
 
     def seconds(self, size: float) -> float:
+        """The time for a size: interpolated, or extrapolated beyond either end."""
         (smallest, first), (largest, last) = self.points[0], self.points[-1]
         if not largest or self.covers(size):
             return self._within(size)

@@ -9,7 +9,7 @@ from rankwatch_bench.errors import BadInput
 
 
 def read_text(name: str, most_bytes: int) -> str:
-    """`-` is standard input."""
+    """The text of a file, or with `-` of standard input."""
     try:
         with click.open_file(name, "rb") as file:
             content: bytes = file.read(most_bytes + 1)

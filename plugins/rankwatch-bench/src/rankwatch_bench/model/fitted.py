@@ -20,9 +20,12 @@ _DIRECT = ("all_to_all", "gather", "scatter")
 
 @dataclass(frozen=True)
 class Fitted:
+    """A model made of measured curves."""
+
     curves: tuple[Curve, ...]
 
     def predict(self, collective: str, ranks: int, size: int, ranks_per_host: int | None = None) -> Prediction:
+        """The time of one call, from the nearest curves. `size` is the whole buffer in bytes."""
         collective = collectives.named(collective)
         if not (1 <= ranks <= MOST_RANKS and 0 <= size <= LARGEST_SIZE) or (ranks_per_host or 0) < 0:
             raise BadInput(f"no call has {size} bytes on {layout(ranks, ranks_per_host)}")
@@ -60,6 +63,7 @@ class Fitted:
         return Prediction(math.exp(logarithm), tuple(dict.fromkeys(reasons)), guessed)
 
     def curves_of(self, collective: str) -> list[Curve]:
+        """A collective's curves. It raises NotMeasured if there are none."""
         found = [curve for curve in self.curves if curve.collective == collective]
         if not found:
             known = ", ".join(dict.fromkeys(curve.collective for curve in self.curves)) or "nothing"
@@ -68,7 +72,7 @@ class Fitted:
 
 
 def layout(ranks: int, per_host: int | None) -> str:
-    """`16 ranks, 8 per host`"""
+    """Ranks and hosts in words, such as `16 ranks, 8 per host`."""
     where = "" if per_host is None else " on one host" if per_host >= ranks else f", {per_host} per host"
     return f"{ranks} rank{'s' * (ranks != 1)}{where}"
 

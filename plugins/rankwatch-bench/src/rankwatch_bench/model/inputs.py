@@ -14,7 +14,7 @@ from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import files, logs, results
 from rankwatch_bench.model.curve import LONGEST, SHORTEST
 from rankwatch_bench.model.fitted import layout
-from rankwatch_bench.model.sweep import Options, Sweep, spelled
+from rankwatch_bench.model.sweep import Options, Sweep, canonical
 from rankwatch_bench.model.tables import tables
 
 MOST_BYTES = 128 * 2**20
@@ -31,6 +31,7 @@ def split(argument: str) -> tuple[str | None, str]:
 
 
 def read(arguments: Sequence[str], options: Options) -> list[Sweep]:
+    """The sweeps in the files that the arguments name."""
     sweeps, unlabelled = [], []
     for label, name in map(split, dict.fromkeys(arguments)):
         found = _read_file(name, replace(options, collective=label or options.collective))
@@ -48,7 +49,7 @@ def read(arguments: Sequence[str], options: Options) -> list[Sweep]:
 
 
 def check_output(output: Path, arguments: Sequence[str]) -> None:
-    """`-o *.log` is an easy slip, and a measurement can take a cluster an hour."""
+    """Refuse to replace measurements with the model. `-o *.log` is an easy slip."""
     if not os.path.isfile(output):
         return
     if any(os.path.exists(name) and output.samefile(name) for _, name in map(split, arguments)):
@@ -59,14 +60,14 @@ def check_output(output: Path, arguments: Sequence[str]) -> None:
 
 
 def only(sweeps: Sequence[Sweep], field: str, wanted: str | None) -> list[Sweep]:
-    """Those of one dtype or reduce op, and those that have none."""
+    """The sweeps of one dtype or reduce op, and those that have none."""
     if wanted is None:
         return list(sweeps)
-    has = [spelled(getattr(sweep, field)) for sweep in sweeps]
-    if spelled(wanted) not in has:
+    has = [canonical(getattr(sweep, field)) for sweep in sweeps]
+    if canonical(wanted) not in has:
         others = ", ".join(sorted(set(has) - {""})) or "none"
         raise BadInput(f"--{field.replace('_', '-')} {wanted} matches no measurement. The files have {others}")
-    return [sweep for sweep, value in zip(sweeps, has, strict=True) if value in (spelled(wanted), "")]
+    return [sweep for sweep, value in zip(sweeps, has, strict=True) if value in (canonical(wanted), "")]
 
 
 def _read_file(name: str, options: Options) -> list[Sweep]:

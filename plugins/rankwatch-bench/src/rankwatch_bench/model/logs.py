@@ -16,6 +16,7 @@ from rankwatch_bench.model.tables import Table, tables
 
 
 def read(name: str, text: str, options: Options) -> list[Sweep]:
+    """The sweeps in the text of a log."""
     found = tables(text)
     if not found:
         advice = ". It is not UTF-8 text: unpack it, or save it as that" * ("\0" in text)

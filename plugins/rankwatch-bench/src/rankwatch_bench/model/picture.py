@@ -28,7 +28,7 @@ def series(
     smallest: int | None = None,
     largest: int | None = None,
 ) -> list[Series]:
-    """Without `collectives` or `ranks`, all that the model has."""
+    """The series to plot. Without `collectives` or `ranks`, all that the model has."""
     if not isinstance(model, Fitted) and not ranks:
         raise BadInput("a model in Python does not list what it has measured. Pass --ranks")
     curves = []

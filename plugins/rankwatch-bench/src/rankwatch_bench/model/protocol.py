@@ -14,6 +14,8 @@ class NotMeasured(BadInput):
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's answer for one call."""
+
     seconds: float
     extrapolated: tuple[str, ...] = ()
     """Why the time lies outside what was measured, in words."""
@@ -23,7 +25,7 @@ class Prediction:
 
 @runtime_checkable
 class Model(Protocol):
-    """Any object with this method:
+    """Any object that has the method `predict`.
 
     class Wire:
         def predict(self, collective, ranks, size, ranks_per_host=None):

@@ -60,14 +60,17 @@ class _Kind:
 
 
 def is_json(text: str) -> bool:
+    """Whether a text starts as a JSON object."""
     return re.match(r'\s*\{\s*(?:["}]|$)', text) is not None
 
 
 def is_csv(text: str) -> bool:
+    """Whether a text has the header of a CSV file of results."""
     return _CSV_HEADER.search(text, 0, 10_000) is not None
 
 
 def read_json(name: str, text: str, options: Options) -> list[Sweep]:
+    """The sweeps in what `rankwatch bench --json` writes."""
     try:
         kind = msgspec.json.decode(text, type=_Kind, strict=False)
         if kind.curves is not msgspec.UNSET:
@@ -85,6 +88,7 @@ def read_json(name: str, text: str, options: Options) -> list[Sweep]:
 
 
 def read_csv(name: str, text: str, options: Options) -> list[Sweep]:
+    """The sweeps in what `rankwatch bench --csv` writes, also after a spreadsheet has saved it."""
     header = _CSV_HEADER.search(text)
     assert header
     above = text.count("\n", 0, header.start())

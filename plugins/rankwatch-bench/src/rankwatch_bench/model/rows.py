@@ -26,7 +26,7 @@ _TIMING = re.compile(rf"({_NUMBER}) ({_BANDWIDTH}) ({_BANDWIDTH}) ([^\d\s]+?|\d+
 
 @dataclass(frozen=True)
 class Timing:
-    """The cells as printed, since their digits say how far each can be trusted."""
+    """The cells of one timing as printed, since their digits say how far each can be trusted."""
 
     time: str
     algbw: str
@@ -35,7 +35,9 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Row:
+class LogRow:
+    """The line of a log's table for one size."""
+
     line: int
     size: int
     count: int
@@ -48,7 +50,7 @@ class Row:
 
 
 def unwrapped(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Numbered, and joined again if a terminal has cut the rows at its width, which it does within a number too."""
+    """The lines with their numbers, joined again where a terminal has cut a row at its width, even in a number."""
     width = max(map(len, lines), default=0)
     widest = ((_begins(line), after) for line, after in pairwise(lines) if len(line) == width)
     cut = [not _begins(after) for row, after in widest if row and _ONLY_CELLS.fullmatch(row[4])]
@@ -66,18 +68,19 @@ def _begins(line: str) -> re.Match[str] | None:
     return _START.search(" ".join(line[:_WIDEST].split()))
 
 
-def begun(number: int, line: str, timing_columns: Sequence[int]) -> Row | None:
+def parse_start(number: int, line: str, timing_columns: Sequence[int]) -> LogRow | None:
+    """The row that starts in a line, or None."""
     if not (match := _START.search(line)):
         return None
     words = match[4].split()
     reduce_op = words.pop(0) if words and words[0].isalpha() else ""
     cells = _cells(words)
     known = "" if reduce_op == "none" else None if not reduce_op and cells == (_LOST,) else reduce_op
-    return Row(number, int(match[1]), int(match[2]), match[3], known, cells, _timings(cells, timing_columns))
+    return LogRow(number, int(match[1]), int(match[2]), match[3], known, cells, _timings(cells, timing_columns))
 
 
-def continued(row: Row, line: str, timing_columns: Sequence[int]) -> Row | None:
-    """If the row is not whole, and the line has more of it after a launcher's prefix."""
+def parse_more(row: LogRow, line: str, timing_columns: Sequence[int]) -> LogRow | None:
+    """A broken row with the cells that follow a launcher's prefix in a later line. None if it has no more of it."""
     if len(row.timings) >= max(len(timing_columns), 1) or len(row.cells) > _MOST_CELLS:
         return None
     words = line.split()

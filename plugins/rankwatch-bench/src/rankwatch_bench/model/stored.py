@@ -31,6 +31,7 @@ class _File:
 
 
 def write(model: Fitted, path: Path) -> None:
+    """Write a model file, with a line for each curve."""
     curves = b",\n".join(b"  " + msgspec.json.format(msgspec.json.encode(curve), indent=0) for curve in model.curves)
     content = b'{"format": %d, "curves": [\n%s\n]}\n' % (FORMAT, curves)
     if len(content) > MOST_BYTES:
@@ -39,6 +40,7 @@ def write(model: Fitted, path: Path) -> None:
 
 
 def read(path: Path) -> Fitted:
+    """Read a model file. It raises BadInput for a damaged one."""
     text = files.read_text(str(path), MOST_BYTES)
     try:
         version = msgspec.json.decode(text, type=_Version, strict=False).format

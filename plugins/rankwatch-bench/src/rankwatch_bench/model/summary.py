@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.backend import bus_factor
-from rankwatch.text import names, printable
+from rankwatch.text import align_columns, names, printable
 from rankwatch_bench import units
 from rankwatch_bench.model.curve import Curve
 from rankwatch_bench.model.fitted import Fitted
@@ -12,9 +12,8 @@ _HEADER = ("collective", "ranks", "per host", "sizes", "least time", "peak busbw
 
 
 def render(model: Fitted) -> str:
-    rows = [_HEADER, *map(_row, model.curves)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """A table with a line for each curve."""
+    return "\n".join(align_columns([_HEADER, *map(_row, model.curves)]))
 
 
 def _row(curve: Curve) -> tuple[str, ...]:

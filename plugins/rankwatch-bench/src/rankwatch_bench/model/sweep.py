@@ -10,8 +10,8 @@ from rankwatch_bench.errors import BadInput
 _SPELLINGS = {"half": "float16", "float": "float32", "double": "float64", "prod": "product"}
 
 
-def spelled(name: str) -> str:
-    """A dtype or reduce op as `rankwatch bench` spells it, which nccl-tests does as C does."""
+def canonical(name: str) -> str:
+    """A dtype or reduce op under the name that `rankwatch bench` uses. nccl-tests uses those of C."""
     return _SPELLINGS.get(name.lower(), name.lower())
 
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from rankwatch_bench.model import rows
-from rankwatch_bench.model.rows import Row
+from rankwatch_bench.model.rows import LogRow
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MPIRUN_TAG = re.compile(r"\[[\w@.,-]{1,80}\]<std(?:out|err)>:?")
@@ -29,7 +29,9 @@ _FAILURE = re.compile(
 
 
 @dataclass(frozen=True)
-class Device:
+class ListedDevice:
+    """A line of a log's list of devices."""
+
     rank: int
     group: str | None
     host: str
@@ -39,7 +41,7 @@ class Device:
 
 @dataclass
 class Table:
-    """One run, filled in line by line."""
+    """One run of nccl-tests, filled in line by line."""
 
     line: int = 0
     program: str | None = None
@@ -50,29 +52,31 @@ class Table:
     largest: int | None = None
     step: tuple[int, int] = (1, 0)
     """The next size is this one times the first, plus the second."""
-    devices: list[Device] = field(default_factory=list)
+    devices: list[ListedDevice] = field(default_factory=list)
     has_more_devices: bool = False
     """An ellipsis ends their list."""
     nccl_ranks: set[int] = field(default_factory=set)
     nccl_per_host: set[int] = field(default_factory=set)
     nccl_warning: str = ""
     columns: list[str] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[LogRow] = field(default_factory=list)
     ended: bool = False
     out_of_bounds: int = 0
     failure: tuple[int, str] | None = None
 
     @property
     def timing_columns(self) -> list[int]:
+        """The places of the `algbw` columns, of which each timing has one."""
         return [place for place, name in enumerate(self.columns) if name == "algbw"]
 
     @property
     def time_unit(self) -> float:
-        """In seconds. The versions of 2017 and 2018, whose first column is `bytes`, print milliseconds."""
+        """The unit of its times, in seconds. The versions of 2017 and 2018, which start with `bytes`, print ms."""
         return 1e-3 if self.columns[:1] == ["bytes"] else 1e-6
 
 
 def tables(text: str) -> list[Table]:
+    """Every run in the text of a log."""
     reader = _Reader()
     for number, line in rows.unwrapped(text.splitlines()):
         if line := reader.cleaned(line):
@@ -99,9 +103,9 @@ class _Reader:
 
     def take(self, number: int, line: str) -> None:
         table = self.found[-1]
-        if row := rows.begun(number, line, [] if table.ended else table.timing_columns):
+        if row := rows.parse_start(number, line, [] if table.ended else table.timing_columns):
             (self._start(number, anew=False) if table.ended or not table.line else table).rows.append(row)
-        elif table.rows and not table.ended and (row := rows.continued(table.rows[-1], line, table.timing_columns)):
+        elif table.rows and not table.ended and (row := rows.parse_more(table.rows[-1], line, table.timing_columns)):
             table.rows[-1] = row
         elif match := _FOOTER.search(line):
             table.ended = bool(table.line)
@@ -125,7 +129,7 @@ class _Reader:
             self._start(number, anew=has_body).backend = f"{match[1]}/{match[2]}"
         elif match := _DEVICE.search(line):
             table = self._start(number, anew=has_body)
-            table.devices.append(Device(int(match[1]), match[2], match[3], match[4], match[5].strip()))
+            table.devices.append(ListedDevice(int(match[1]), match[2], match[3], match[4], match[5].strip()))
             table.has_more_devices = False
         elif match := _HEADER.search(line):
             self._start(number, anew=has_body).columns = match[0].split()

@@ -13,14 +13,14 @@ from rankwatch.backend import IN_PARTS, bus_factor
 from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model.curve import MOST_RANKS
-from rankwatch_bench.model.sweep import Options, spelled
-from rankwatch_bench.model.tables import Device, Table
+from rankwatch_bench.model.sweep import Options, canonical
+from rankwatch_bench.model.tables import ListedDevice, Table
 
 _ANY = range(1, MOST_RANKS + 1)
 
 
 def find(where: str, table: Table, collective: str, *, is_named: bool, options: Options) -> tuple[int, int | None]:
-    """Ranks, and ranks per host if known. The log says, and busbw over algbw checks that or stands in for it."""
+    """The ranks, and those per host if known. The log says, and busbw over algbw checks that or stands in for it."""
     devices = sorted({device.rank: device for device in table.devices}.values(), key=lambda device: device.rank)
     # With NCCL_TESTS_SPLIT the table is that of the first rank's group.
     members = [device for device in devices if device.group == devices[0].group]
@@ -59,11 +59,11 @@ def _parts(table: Table, collective: str) -> int | None:
     """Where the buffer has a part for each rank, `count` is that of one part."""
     if collective not in IN_PARTS:
         return None
-    shares = {row.size / part for row in table.rows if (part := row.count * WIDTHS.get(spelled(row.dtype), 0))}
+    shares = {row.size / part for row in table.rows if (part := row.count * WIDTHS.get(canonical(row.dtype), 0))}
     return _the_one({int(share) for share in shares}) if all(share > 1 and not share % 1 for share in shares) else None
 
 
-def _per_host(members: Sequence[Device], ranks: int) -> int | None:
+def _per_host(members: Sequence[ListedDevice], ranks: int) -> int | None:
     hosts = defaultdict(list)
     for device in members:
         hosts[device.host].append(device.number)

@@ -14,15 +14,15 @@ from msgspec.structs import replace
 from rankwatch import ANY
 from rankwatch.text import numbers, ranks
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.replay.lost import inference
-from rankwatch_bench.replay.lost.options import Assumption
-from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, Trace, TracedGroup
+from rankwatch_bench.replay.lost_groups import inference
+from rankwatch_bench.replay.lost_groups.candidates import Assumption
+from rankwatch_bench.replay.trace import MESSAGES, WORLD, Trace, TracedCall, TracedGroup
 
 Members = tuple[int, ...]
 
 
 def check_world(traces: Sequence[Trace], path: Path) -> None:
-    """There must be a trace of each rank of one world."""
+    """Raise BadInput unless there is a trace of each rank of one world."""
     stated = {trace.world: trace for trace in traces if trace.world}
     if len(stated) > 1:
         (size, one), (other_size, other), *_ = stated.items()
@@ -43,7 +43,7 @@ def check_world(traces: Sequence[Trace], path: Path) -> None:
 
 
 def settle(traces: Sequence[Trace], declared: Sequence[Members], assumptions: Sequence[Assumption]) -> str:
-    """Afterwards each call has a group with ascending members, and a peer. It returns any doubt about that."""
+    """Give each call a group with ascending members, and a peer. Return any doubt about that."""
     world = TracedGroup(WORLD, tuple(range(len(traces))))
     assumed = [assumption.members for assumption in assumptions if assumption.members]
     for flag, given in (("--group", declared), ("--assume-group", assumed)):
@@ -74,7 +74,7 @@ def _name(traces: Sequence[Trace], world: TracedGroup) -> list[TracedGroup]:
         for group in used:
             users[group.name].add(trace.rank)
 
-    def named(trace: Trace, call: Call) -> Call:
+    def named(trace: Trace, call: TracedCall) -> TracedCall:
         if call.group is None:
             return call
         name, group = call.group.name, listed[trace.rank].get(call.group.name)
@@ -98,7 +98,7 @@ def _name(traces: Sequence[Trace], world: TracedGroup) -> list[TracedGroup]:
     return list(known.values())
 
 
-def _unlisted(trace: Trace, call: Call) -> Call:
+def _unlisted(trace: Trace, call: TracedCall) -> TracedCall:
     if call.members:
         raise BadInput(
             f"{trace.name(call)} is on a group of {ranks(call.members)}, and the file is named for rank {trace.rank}"
@@ -119,7 +119,7 @@ def _drop_messages_to_itself(trace: Trace) -> None:
         trace.nodes = array("q", (trace.nodes[place] for place, _ in kept))
 
 
-def _in_order(trace: Trace, call: Call) -> Call:
+def _in_order(trace: Trace, call: TracedCall) -> TracedCall:
     """A framework's group may have its members in any order, and rankwatch's has them ascending."""
     assert call.group
     members, size = call.members, len(call.members)

@@ -15,19 +15,20 @@ from rankwatch.task import Channel
 from rankwatch.text import ranks
 from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.replay.trace import MESSAGES, Call, Faulty, Trace, TracedGroup, shared
+from rankwatch_bench.replay.trace import MESSAGES, FaultyTraces, Trace, TracedCall, TracedGroup, shared
 
 _RENAMED = {"monitored_barrier": "barrier"}
 
 
 def read_all(path: Path) -> list[Trace]:
+    """Every rank's trace. It raises FaultyTraces if the run had a fault."""
     try:
         verdict, snapshot = tools.examine(path)
     except tools.UnreadableError as error:
         hint = ". For execution traces, pass --trace-type et" * any(path.glob("*rank*.json*"))
         raise BadInput(f"--trace-path: {error}{hint}") from error
     if verdict.is_fault and snapshot.ranks:
-        raise Faulty(verdict)
+        raise FaultyTraces(verdict)
     if missing := set(range(snapshot.size)) - set(snapshot.ranks):
         raise BadInput(f"{path} has no journal of {ranks(missing)}, of the job's {snapshot.size}")
     spans = _spans(snapshot)
@@ -85,13 +86,13 @@ def _trace(path: Path, state: RankState, spans: Mapping[Channel, range], world: 
     return trace
 
 
-def _call(task: CommTask, wait: int, trace: Trace) -> Call:
+def _call(task: CommTask, wait: int, trace: Trace) -> TracedCall:
     assert task.group
     op, members = _RENAMED.get(task.op, task.op), task.group.members
     name = task.group.name + f" #{task.group.generation}" * bool(task.group.generation)
     group = TracedGroup(name, members, task.group.description)
     if op == "barrier":
-        return shared(Call(op, group=group, wait=wait))
+        return shared(TracedCall(op, group=group, wait=wait))
     dtype = task.dtype if task.dtype in WIDTHS else "uint8"
     if task.dtype and dtype != task.dtype:
         trace.notes[f"{task.dtype} runs as {dtype}"] += 1
@@ -105,4 +106,4 @@ def _call(task: CommTask, wait: int, trace: Trace) -> Call:
     root, peer = (members.index(rank) if rank in members else ANY for rank in (task.root, task.peer))
     reduce_op = task.reduce_op if op in REDUCING and task.reduce_op in REDUCE_OPS else ""
     tag = task.tag if op in MESSAGES else 0
-    return shared(Call(op, dtype, count, group, reduce_op, root, peer, tag, send, recv, len(members), wait=wait))
+    return shared(TracedCall(op, dtype, count, group, reduce_op, root, peer, tag, send, recv, len(members), wait=wait))

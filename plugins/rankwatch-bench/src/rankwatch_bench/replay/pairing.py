@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 
 from rankwatch.backend import REDUCING
-from rankwatch_bench.replay.trace import MESSAGES, Call
+from rankwatch_bench.replay.trace import MESSAGES, TracedCall
 
 
 @functools.lru_cache(maxsize=4096)
-def agreed(calls: tuple[Call, ...], takes_any_message: bool = False) -> tuple[Call, ...] | None:
+def agreed(calls: tuple[TracedCall, ...], takes_any_message: bool = False) -> tuple[TracedCall, ...] | None:
     """The members' calls as they will run; None if they do not pair."""
     first = calls[0]
     if first.op in MESSAGES:

@@ -9,22 +9,24 @@ from pathlib import Path
 import msgspec
 
 from rankwatch import Verdict, tools
-from rankwatch.text import numbers, printable
+from rankwatch.text import align_columns, numbers, printable
 from rankwatch_bench import outputs, units
-from rankwatch_bench.replay.results import FORMAT, Results, Row
+from rankwatch_bench.replay.results import FORMAT, ReplayResults, ReplayRow
 
 _MOST_ROWS = 40
 _MOST_GROUPS = 6
 _MOST_NOTES = 12
 
 
-def show(results: Results, json: Path | None) -> None:
+def show(results: ReplayResults, json: Path | None) -> None:
+    """Print the results, and write them as JSON if asked."""
     _say("".join(printable(line) + "\n" for line in _lines(results)), json)
     if json:
         outputs.write_json(json, results)
 
 
 def show_fault(verdict: Verdict, json: Path | None) -> None:
+    """Print the verdict on faulty traces, and write it as JSON if asked."""
     _say(tools.render(verdict) + "Nothing was replayed.\n", json)
     if json:
         outputs.write_json(
@@ -36,7 +38,7 @@ def _say(text: str, json: Path | None) -> None:
     print(text, end="", file=sys.stderr if str(json) == "-" else sys.stdout, flush=True)
 
 
-def _lines(results: Results) -> Iterator[str]:
+def _lines(results: ReplayResults) -> Iterator[str]:
     calls = ", ".join(f"{count:,} {op}" for op, count in results.replayed.items()) or "no call"
     agree = f"The traces of {results.world} ranks agree." if results.world > 1 else "The job had one rank."
     yield f"{agree} Rank 0 makes {calls}."
@@ -59,8 +61,8 @@ def _lines(results: Results) -> Iterator[str]:
         yield "This was a dry run, and no rank was started."
 
 
-def _table(results: Results) -> Iterator[str]:
-    columns: dict[str, Callable[[Row], str]] = {
+def _table(results: ReplayResults) -> Iterator[str]:
+    columns: dict[str, Callable[[ReplayRow], str]] = {
         "op": lambda row: row.collective,
         "size": lambda row: units.size(row.bytes),
         "dtype": lambda row: row.dtype,
@@ -76,14 +78,12 @@ def _table(results: Results) -> Iterator[str]:
         list(columns),
         *([cell(row) for cell in columns.values()] for row in sorted(heaviest, key=lambda row: row.kind)),
     ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        yield "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
+    yield from align_columns(table, right=range(1, len(columns)))
     if more := _more(len(results.results) - _MOST_ROWS):
         yield more.lstrip()
 
 
-def _weight(row: Row) -> tuple[float, int]:
+def _weight(row: ReplayRow) -> tuple[float, int]:
     return row.total_seconds or (row.predicted_seconds or 0) * row.calls, row.bytes * row.calls
 
 

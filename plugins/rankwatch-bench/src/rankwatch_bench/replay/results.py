@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct
 
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.replay.trace import MESSAGES, Call, Trace, notes, used_groups
+from rankwatch_bench.replay.trace import MESSAGES, Trace, TracedCall, notes, used_groups
 
 if TYPE_CHECKING:
     from rankwatch_bench.model import Model, Prediction
@@ -20,18 +20,21 @@ FORMAT = 1
 
 
 class Kind(NamedTuple):
+    """What the calls of one row have in common."""
+
     collective: str
     bytes: int
     dtype: str
     ranks: int
 
     @classmethod
-    def of(cls, call: Call) -> Kind:
+    def of(cls, call: TracedCall) -> Kind:
+        """A call's kind."""
         return cls(call.op, call.bytes, call.dtype, 2 if call.op in MESSAGES else len(call.members))
 
 
 class Times(NamedTuple):
-    """One rank's, of one kind of call."""
+    """One rank's times for one kind of call."""
 
     kind: Kind
     median: float
@@ -39,7 +42,9 @@ class Times(NamedTuple):
     """In one pass."""
 
 
-class Row(Struct):
+class ReplayRow(Struct):
+    """The result for one kind of call."""
+
     collective: str
     bytes: int
     dtype: str
@@ -53,15 +58,20 @@ class Row(Struct):
 
     @property
     def kind(self) -> Kind:
+        """The row's kind of call."""
         return Kind(self.collective, self.bytes, self.dtype, self.ranks)
 
 
-class Group(Struct):
+class GroupSummary(Struct):
+    """A group that the traces use."""
+
     name: str
     ranks: tuple[int, ...]
 
 
-class Results(Struct, kw_only=True):
+class ReplayResults(Struct, kw_only=True):
+    """All that `--json` writes."""
+
     format: int = FORMAT
     replayed: dict[str, int]
     world: int
@@ -73,25 +83,27 @@ class Results(Struct, kw_only=True):
     passes: int = 0
     seconds: float | None = None
     predicted_seconds: float | None = None
-    groups: list[Group]
+    groups: list[GroupSummary]
     notes: list[str]
-    results: list[Row]
+    results: list[ReplayRow]
 
 
-def outline(traces: Sequence[Trace]) -> Results:
+def outline(traces: Sequence[Trace]) -> ReplayResults:
+    """The results without times."""
     most: Counter[Kind] = Counter()
     for trace in traces:
         most |= _kinds(trace)
-    return Results(
+    return ReplayResults(
         replayed=dict(Counter(call.op for call in traces[0].calls)),
         world=len(traces),
-        groups=[Group(group.label, group.members) for group in used_groups(traces)],
+        groups=[GroupSummary(group.label, group.members) for group in used_groups(traces)],
         notes=notes(traces),
-        results=[Row(*kind, calls) for kind, calls in sorted(most.items())],
+        results=[ReplayRow(*kind, calls) for kind, calls in sorted(most.items())],
     )
 
 
-def times(calls: Sequence[Call], passes: Sequence[Sequence[float]]) -> list[Times]:
+def times(calls: Sequence[TracedCall], passes: Sequence[Sequence[float]]) -> list[Times]:
+    """One rank's median times for each kind of call."""
     kinds = {call: Kind.of(call) for call in set(calls)}
     indexes: dict[Kind, list[int]] = defaultdict(list)
     for index, call in enumerate(calls):
@@ -106,8 +118,8 @@ def times(calls: Sequence[Call], passes: Sequence[Sequence[float]]) -> list[Time
     ]
 
 
-def add_times(results: Results, by_rank: Sequence[Sequence[Times]], passes: Sequence[Sequence[float]]) -> None:
-    """A row has the mean over its ranks, and a pass lasts as long as its slowest rank."""
+def add_times(results: ReplayResults, by_rank: Sequence[Sequence[Times]], passes: Sequence[Sequence[float]]) -> None:
+    """Fill in the measured times. A row has the mean over its ranks, and a pass lasts as long as its slowest rank."""
     found: dict[Kind, list[Times]] = defaultdict(list)
     for own in by_rank:
         for entry in own:
@@ -119,9 +131,9 @@ def add_times(results: Results, by_rank: Sequence[Sequence[Times]], passes: Sequ
     results.seconds = statistics.median(map(max, zip(*passes, strict=True)))
 
 
-def add_prediction(results: Results, traces: Sequence[Trace], model: Model, ranks_per_host: int | None) -> None:
-    """The time of the rank whose calls take longest, one after another."""
-    predictions: dict[Call, Prediction | None] = {}
+def add_prediction(results: ReplayResults, traces: Sequence[Trace], model: Model, ranks_per_host: int | None) -> None:
+    """Fill in a model's times. A pass takes as long as the slowest rank's calls, one after another."""
+    predictions: dict[TracedCall, Prediction | None] = {}
     by_kind: dict[Kind, list[Prediction]] = defaultdict(list)
     totals, unknown = [], set()
     for trace in traces:
@@ -146,7 +158,7 @@ def add_prediction(results: Results, traces: Sequence[Trace], model: Model, rank
         results.notes.append(f"the prediction leaves out what the model has not measured: {', '.join(sorted(unknown))}")
 
 
-def _predict(model: Model, rank: int, call: Call, ranks_per_host: int | None) -> Prediction | None:
+def _predict(model: Model, rank: int, call: TracedCall, ranks_per_host: int | None) -> Prediction | None:
     from rankwatch_bench.model import NotMeasured, Prediction
 
     members = (rank, call.members[call.peer]) if call.op in MESSAGES else call.members

@@ -15,13 +15,15 @@ from rankwatch_bench.job import launch
 from rankwatch_bench.job.team import Team
 from rankwatch_bench.replay import plan, report, results
 from rankwatch_bench.replay.et import files, reader
-from rankwatch_bench.replay.player import Player
-from rankwatch_bench.replay.results import Results, Times
-from rankwatch_bench.replay.trace import Faulty, Packed, Trace, TracedGroup, used_groups
+from rankwatch_bench.replay.replayer import Replayer
+from rankwatch_bench.replay.results import ReplayResults, Times
+from rankwatch_bench.replay.trace import FaultyTraces, PackedTrace, Trace, TracedGroup, used_groups
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReplaySettings:
+    """The flags of `rankwatch replay` that say what to replay and write."""
+
     source: plan.Source
     passes: int
     warmup: int
@@ -31,7 +33,8 @@ class Settings:
     json: Path | None
 
 
-def replay(settings: Settings, options: launch.Options, dry_run: bool) -> int:
+def replay(settings: ReplaySettings, options: launch.Options, dry_run: bool) -> int:
+    """Check the traces, replay them unless it is a dry run, and return the exit status."""
     backend = "" if dry_run else launch.offer_for(options).name
     if not dry_run and options.nproc is None:
         return launch.run_as_rank(options, functools.partial(_as_launched, settings, backend))
@@ -39,7 +42,7 @@ def replay(settings: Settings, options: launch.Options, dry_run: bool) -> int:
     try:
         traces = plan.read(settings.source, settings.progress)
         plan.check(traces, settings.source)
-    except Faulty as fault:
+    except FaultyTraces as fault:
         report.show_fault(fault.verdict, settings.json)
         return launch.FAULT
     if options.nproc not in (None, len(traces)):
@@ -48,11 +51,11 @@ def replay(settings: Settings, options: launch.Options, dry_run: bool) -> int:
     if dry_run:
         report.show(outline, settings.json)
         return 0
-    works = [functools.partial(_play, settings, backend, () if trace.rank else traces) for trace in traces]
+    works = [functools.partial(_replay, settings, backend, () if trace.rank else traces) for trace in traces]
     return launch.start(options, works)
 
 
-def _as_launched(settings: Settings, backend: str, team: Team) -> int:
+def _as_launched(settings: ReplaySettings, backend: str, team: Team) -> int:
     """Each rank reads its own execution trace, which may lie on its own host's disk."""
     source = settings.source
     own: list[Trace] = []
@@ -65,36 +68,36 @@ def _as_launched(settings: Settings, backend: str, team: Team) -> int:
             if max(found) >= team.size:
                 raise BadInput(f"the launcher has started {team.size} ranks, and {_size_of(settings, max(found) + 1)}")
             own = [reader.read(team.rank, found[team.rank])] if team.rank in found else []
-    packed = team.board.gather(list(map(Packed.of, own)), list[Packed])
-    traces = [trace.opened() for of_rank in packed for trace in of_rank]
+    packed = team.board.gather(list(map(PackedTrace.of, own)), list[PackedTrace])
+    traces = [trace.unpacked() for of_rank in packed for trace in of_rank]
     with team.together():
         if team.rank == 0:
             try:
                 traces = traces or plan.read(source)
                 plan.check(traces, source)
-            except Faulty as fault:
+            except FaultyTraces as fault:
                 report.show_fault(fault.verdict, settings.json)
                 status = launch.FAULT
             if not status and len(traces) != team.size:
                 raise BadInput(f"the launcher has started {team.size} ranks, and {_size_of(settings, len(traces))}")
-    return team.board.broadcast(status, int) or _play(settings, backend, traces, team)
+    return team.board.broadcast(status, int) or _replay(settings, backend, traces, team)
 
 
-def _play(settings: Settings, backend: str, traces: Sequence[Trace], team: Team) -> int:
+def _replay(settings: ReplaySettings, backend: str, traces: Sequence[Trace], team: Team) -> int:
     """Only rank 0 is given the traces."""
     with team.together():
         if traces:
             plan.adapt(traces, team.support)
             found = _outline(traces, settings)
-    trace = team.board.scatter(list(map(Packed.of, traces)), Packed).opened()
+    trace = team.board.scatter(list(map(PackedTrace.of, traces)), PackedTrace).unpacked()
     groups = team.board.broadcast(used_groups(traces), list[TracedGroup])
     with team.together():
-        player = Player(team, trace)
-    player.connect(groups)
+        replayer = Replayer(team, trace)
+    replayer.connect(groups)
     tqdm.monitor_interval = 0  # its thread would wake in the middle of a pass
     is_shown = team.rank == 0 and settings.progress
     rounds = tqdm(range(settings.warmup + settings.passes), unit="pass", leave=False, disable=not is_shown)
-    passes = [player.play() for _ in rounds][settings.warmup :]
+    passes = [replayer.run_pass() for _ in rounds][settings.warmup :]
     times = team.board.gather(results.times(trace.calls, [seconds for seconds, _ in passes]), list[Times])
     totals = team.board.gather([total for _, total in passes], list[float])
     with team.together():
@@ -106,13 +109,13 @@ def _play(settings: Settings, backend: str, traces: Sequence[Trace], team: Team)
     return 0
 
 
-def _check_output(settings: Settings) -> None:
+def _check_output(settings: ReplaySettings) -> None:
     outputs.check("--json", path := settings.json)
     if path and path.is_file() and any(path.samefile(file) for file in plan.inputs(settings.source) if file.exists()):
         raise BadInput(f"--json {path} is part of --trace-path. Choose another name for the results")
 
 
-def _outline(traces: Sequence[Trace], settings: Settings) -> Results:
+def _outline(traces: Sequence[Trace], settings: ReplaySettings) -> ReplayResults:
     found = results.outline(traces)
     if settings.model is not None:
         from rankwatch_bench import model
@@ -121,5 +124,5 @@ def _outline(traces: Sequence[Trace], settings: Settings) -> Results:
     return found
 
 
-def _size_of(settings: Settings, size: int) -> str:
+def _size_of(settings: ReplaySettings, size: int) -> str:
     return f"the job in {settings.source.path} had {size} rank{'s' * (size > 1)}. A replay needs as many"

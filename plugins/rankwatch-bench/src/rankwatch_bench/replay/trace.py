@@ -18,7 +18,7 @@ MESSAGES = ("send", "recv")
 WORLD = "default"
 
 
-class Faulty(Exception):
+class FaultyTraces(Exception):
     """The ranks' traces do not fit together."""
 
     def __init__(self, verdict: Verdict) -> None:
@@ -35,11 +35,15 @@ class TracedGroup(Struct, frozen=True, order=True, cache_hash=True):
 
     @property
     def label(self) -> str:
+        """The name to show: its description, if that says anything."""
         return self.name if self.description in ("", "undefined", "default_pg") else self.description
 
 
-class Call(Struct, frozen=True, cache_hash=True):
-    """Counts and splits are those of `rankwatch.backend.Request`. Roots and peers count within the group."""
+class TracedCall(Struct, frozen=True, cache_hash=True):
+    """One call of a trace.
+
+    Counts and splits are those of `rankwatch.backend.Request`. Roots and peers count within the group.
+    """
 
     op: str
     dtype: str = ""
@@ -58,16 +62,17 @@ class Call(Struct, frozen=True, cache_hash=True):
     """The caller's place in its group, where the trace shows it."""
     wait: int = 0
     """How many more calls the rank makes before it waits for this one."""
-    firm: bool = False
+    wait_is_certain: bool = False
     """The trace shows that wait. Any other may be put off, if the ranks would otherwise wait for each other."""
 
     @property
     def members(self) -> tuple[int, ...]:
+        """Its group's global ranks, if they are known."""
         return self.group.members if self.group else ()
 
     @property
     def bytes(self) -> int:
-        """Of the whole buffer, as nccl-tests counts it."""
+        """The size of the whole buffer, as nccl-tests counts it."""
         return self.count * WIDTHS.get(self.dtype, 0) * (len(self.members) if self.op in ("gather", "scatter") else 1)
 
     def fits(self, rank: int, members: Sequence[int]) -> bool:
@@ -78,21 +83,24 @@ class Call(Struct, frozen=True, cache_hash=True):
         is_in_place = self.position == ANY or self.position == members.index(rank)
         return self.size in (0, size) and max(self.root, self.peer) < size and is_in_place
 
-    def but(self, **changes: Any) -> Call:
+    def but(self, **changes: Any) -> TracedCall:
+        """A copy with some fields changed."""
         return shared(structs.replace(self, **changes))
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def shared(call: Call) -> Call:
+def shared(call: TracedCall) -> TracedCall:
     """One object for equal calls, so that a long trace costs a pointer for each."""
     return call
 
 
 @dataclass
 class Trace:
+    """One rank's calls, in order."""
+
     rank: int
     source: str
-    calls: list[Call] = field(default_factory=list)
+    calls: list[TracedCall] = field(default_factory=list)
     nodes: array[int] = field(default_factory=lambda: array("q"))
     """For each call, the number by which it is found in the source."""
     groups: list[TracedGroup] = field(default_factory=list)
@@ -102,24 +110,26 @@ class Trace:
     notes: Counter[str] = field(default_factory=Counter)
     """What was assumed or changed, and for how many calls."""
 
-    def rewrite(self, change: Callable[[Call], Call]) -> None:
+    def rewrite(self, change: Callable[[TracedCall], TracedCall]) -> None:
+        """Replace each call by what a function makes of it."""
         self.calls = list(map(functools.cache(change), self.calls))
 
-    def note(self, text: str, applies: Callable[[Call], object]) -> None:
+    def note(self, text: str, applies: Callable[[TracedCall], object]) -> None:
+        """Add a note about the calls to which it applies, if there are any."""
         if count := sum(n for call, n in Counter(self.calls).items() if applies(call)):
             self.notes[text] += count
 
-    def name(self, call: Call) -> str:
-        """`rank-1.json: node 47 (all_reduce)`, of the first such call."""
+    def name(self, call: TracedCall) -> str:
+        """Where the first such call is, as in `rank-1.json: node 47 (all_reduce)`."""
         return f"{self.source}: node {self.nodes[self.calls.index(call)]} ({call.op})"
 
 
-class Packed(NamedTuple):
+class PackedTrace(NamedTuple):
     """A trace on its way to another rank."""
 
     rank: int
     source: str
-    table: list[Call]
+    table: list[TracedCall]
     order: list[int]
     nodes: bytes
     groups: list[TracedGroup]
@@ -127,13 +137,15 @@ class Packed(NamedTuple):
     notes: dict[str, int]
 
     @classmethod
-    def of(cls, trace: Trace) -> Packed:
-        table: dict[Call, int] = {}
+    def of(cls, trace: Trace) -> PackedTrace:
+        """Pack a trace."""
+        table: dict[TracedCall, int] = {}
         order = [table.setdefault(call, len(table)) for call in trace.calls]
         nodes, notes = trace.nodes.tobytes(), dict(trace.notes)
         return cls(trace.rank, trace.source, list(table), order, nodes, trace.groups, trace.world, notes)
 
-    def opened(self) -> Trace:
+    def unpacked(self) -> Trace:
+        """The trace again."""
         calls = list(map(list(map(shared, self.table)).__getitem__, self.order))
         return Trace(
             self.rank, self.source, calls, array("q", self.nodes), self.groups, self.world, Counter(self.notes)
@@ -147,4 +159,5 @@ def notes(traces: Iterable[Trace]) -> list[str]:
 
 
 def used_groups(traces: Sequence[Trace]) -> list[TracedGroup]:
+    """The groups that the calls run on, in one order on every rank."""
     return sorted({call.group for trace in traces for call in set(trace.calls) if call.group})

@@ -1,4 +1,4 @@
-"""Showing the core's rules where a rehearsal has stopped, as if it were a job."""
+"""Showing the core's rules where a simulation has stopped, as if it were a job."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rankwatch.snapshot import Head, RankState, Snapshot
 from rankwatch.task import Channel
 from rankwatch.text import ranks
 from rankwatch.verdict import CallRow
-from rankwatch_bench.replay.rehearsal import Lane, Place, Rehearsal
+from rankwatch_bench.replay.simulation import SharedCall, Simulation, TracedChannel
 from rankwatch_bench.replay.trace import WORLD, TracedGroup
 
 _BACKEND = "replay"
@@ -21,57 +21,58 @@ _MOST_OPEN = 64
 """Of a rank's unfinished calls, the rules see so many of the first, and the one that it waits for."""
 
 
-def judge(rehearsal: Rehearsal) -> Verdict:
-    unfinished: dict[int, list[Place]] = defaultdict(list)
-    for place in rehearsal.open.values():
-        for rank in place.arrivals:
-            if len(unfinished[rank]) < _MOST_OPEN or place.is_at_odds or place is rehearsal.blocked.get(rank):
-                unfinished[rank].append(place)
-    states = {trace.rank: _state(rehearsal, trace.rank, unfinished[trace.rank]) for trace in rehearsal.traces}
-    verdict = tools.judge(Snapshot(len(states), states, now=rehearsal.clock + _LONG, stall_after=2 * _LONG))
-    if rehearsal.open and not verdict.is_fault:
-        place = next(iter(rehearsal.open.values()))
-        summary = f"the call of {ranks(place.arrivals)} pairs with none in the other traces"
-        rows = tuple(CallRow((rank,), _task(rehearsal, rank, place).spelled) for rank in place.arrivals)
+def judge(simulation: Simulation) -> Verdict:
+    """The rules' verdict on the state in which a simulation has stopped."""
+    unfinished: dict[int, list[SharedCall]] = defaultdict(list)
+    for shared in simulation.open.values():
+        for rank in shared.arrivals:
+            if len(unfinished[rank]) < _MOST_OPEN or shared.is_mismatched or shared is simulation.blocked.get(rank):
+                unfinished[rank].append(shared)
+    states = {trace.rank: _state(simulation, trace.rank, unfinished[trace.rank]) for trace in simulation.traces}
+    verdict = tools.judge(Snapshot(len(states), states, now=simulation.clock + _LONG, stall_after=2 * _LONG))
+    if simulation.open and not verdict.is_fault:
+        shared = next(iter(simulation.open.values()))
+        summary = f"the call of {ranks(shared.arrivals)} pairs with none in the other traces"
+        rows = tuple(CallRow((rank,), _task(simulation, rank, shared).spelled) for rank in shared.arrivals)
         verdict = replace(verdict, cause="unknown", summary=summary, calls=rows)
-    rows = tuple(replace(row, where=_where(rehearsal, row, unfinished)) for row in verdict.calls)
+    rows = tuple(replace(row, where=_where(simulation, row, unfinished)) for row in verdict.calls)
     return replace(verdict, calls=rows, processes=(), since=None, final=True, provisional=False)
 
 
-def _where(rehearsal: Rehearsal, row: CallRow, unfinished: dict[int, list[Place]]) -> str:
-    rank, trace = row.ranks[0], rehearsal.traces[row.ranks[0]]
-    places = [place for place in unfinished[rank] if row.call.startswith(_task(rehearsal, rank, place).spelled)]
-    places = places or [place for place in unfinished[rank] if place.is_at_odds]
-    if not places:
+def _where(simulation: Simulation, row: CallRow, unfinished: dict[int, list[SharedCall]]) -> str:
+    rank, trace = row.ranks[0], simulation.traces[row.ranks[0]]
+    calls = [shared for shared in unfinished[rank] if row.call.startswith(_task(simulation, rank, shared).spelled)]
+    calls = calls or [shared for shared in unfinished[rank] if shared.is_mismatched]
+    if not calls:
         return f"{PurePath(trace.source).name}, at its end"
-    place = min(places, key=lambda place: (not place.is_at_odds, place.arrivals[rank]))
-    return f"{PurePath(trace.source).name}, node {trace.nodes[place.arrivals[rank][0]]}"
+    shared = min(calls, key=lambda shared: (not shared.is_mismatched, shared.arrivals[rank]))
+    return f"{PurePath(trace.source).name}, node {trace.nodes[shared.arrivals[rank][0]]}"
 
 
-def _state(rehearsal: Rehearsal, rank: int, unfinished: list[Place]) -> RankState:
-    tasks = sorted((_task(rehearsal, rank, place) for place in unfinished), key=lambda task: task.index)
-    heads = {_channel(lane): Head(count, 0) for lane, count in rehearsal.counts[rank].items()}
+def _state(simulation: Simulation, rank: int, unfinished: list[SharedCall]) -> RankState:
+    tasks = sorted((_task(simulation, rank, shared) for shared in unfinished), key=lambda task: task.index)
+    heads = {_channel(channel): Head(count, 0) for channel, count in simulation.counts[rank].items()}
     closed = {}
-    if rank not in rehearsal.blocked:  # its trace is at an end, so it has left every group
-        end, world = rehearsal.clock + 1.0, _info(TracedGroup(WORLD, tuple(range(len(rehearsal.traces)))))
-        closed = {_info(place.lane.group).key: end for place in rehearsal.open.values()}
-        index = rehearsal.made[rank] + 1
+    if rank not in simulation.blocked:  # its trace is at an end, so it has left every group
+        end, world = simulation.clock + 1.0, _info(TracedGroup(WORLD, tuple(range(len(simulation.traces)))))
+        closed = {_info(shared.channel.group).key: end for shared in simulation.open.values()}
+        index = simulation.made[rank] + 1
         tasks.append(CommTask(rank, "destroy", world, backend="rankwatch", index=index, issued_at=end, changed_at=end))
     return RankState(rank, tuple(tasks), heads, closed=closed, steady_for=_LONG, free_threads=0, polled_at=_LONG)
 
 
-def _task(rehearsal: Rehearsal, rank: int, place: Place) -> CommTask:
-    call, (index, at) = rehearsal.call(rank, place), place.arrivals[rank]
+def _task(simulation: Simulation, rank: int, shared: SharedCall) -> CommTask:
+    call, (index, at) = simulation.call(rank, shared), shared.arrivals[rank]
     even = (call.count // len(call.members),) if call.op == "all_to_all" else ()
-    is_blocked = rehearsal.blocked.get(rank, place) is place
+    is_blocked = simulation.blocked.get(rank, shared) is shared
     # A reduce op that one trace has lost differs from none.
-    reduce_op = call.reduce_op if all(rehearsal.call(other, place).reduce_op for other in place.arrivals) else ""
+    reduce_op = call.reduce_op if all(simulation.call(other, shared).reduce_op for other in shared.arrivals) else ""
     root, peer = (ANY if member == ANY else call.members[member] for member in (call.root, call.peer))
     return CommTask(
         rank,
         call.op,
-        _info(place.lane.group),
-        place.seq,
+        _info(shared.channel.group),
+        shared.seq,
         State.STARTED,
         _BACKEND,
         call.dtype,
@@ -90,8 +91,8 @@ def _task(rehearsal: Rehearsal, rank: int, place: Place) -> CommTask:
     )
 
 
-def _channel(lane: Lane) -> Channel:
-    return Channel(_info(lane.group).key, _BACKEND, lane.source, lane.destination, lane.tag)
+def _channel(channel: TracedChannel) -> Channel:
+    return Channel(_info(channel.group).key, _BACKEND, channel.source, channel.destination, channel.tag)
 
 
 @functools.lru_cache(maxsize=4096)

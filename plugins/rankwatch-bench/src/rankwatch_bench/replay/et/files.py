@@ -15,7 +15,7 @@ _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,7})\D*$", re.ASCII)
 
 
 def by_rank(path: Path) -> dict[int, Path]:
-    """The number after `rank`, or else the last one. Files with none, such as a replay's results, are left alone."""
+    """Each rank's file, by the number after `rank` in its name or else the last. Files with none are left alone."""
     try:
         files = [path] if path.is_file() else [file for file in sorted(path.iterdir()) if _may_be_trace(file)]
     except OSError as error:

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from rankwatch import ANY
 from rankwatch.backend import REDUCE_OPS, ROOTED
 from rankwatch_bench.collectives import WIDTHS
-from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, TracedGroup, shared
+from rankwatch_bench.replay.trace import MESSAGES, WORLD, TracedCall, TracedGroup, shared
 
 MOST_RANKS = 1 << 20
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -50,14 +50,17 @@ _Place = tuple[int, int, int]
 
 
 class Node(Struct, frozen=True, gc=False):
-    """`c10d` makes a call. NCCL's `record` lies within it, and a `functional` around it; both know more of it."""
+    """A node about communication.
+
+    `c10d` makes a call. NCCL's `record` lies within it, and a `functional` around it; both know more of it.
+    """
 
     id: int
     parent: int
     thread: int
     kind: Literal["c10d", "record", "functional", "meta"]
     """A `meta` sends nothing, nor does the call on fake tensors that comes just before it and has its storage."""
-    call: Call
+    call: TracedCall
     """Its op may also be `wait`."""
     number: int = -1
     """Of a record, its sequence number; of the others, the storage of the tensor that is written or waited for."""
@@ -83,7 +86,7 @@ class _Listed(Struct):
 
 
 def listed_groups(node: Mapping[str, Any]) -> Iterator[TracedGroup]:
-    """torch cuts a long list off, so each whole entry is read alone."""
+    """The groups that a node lists. torch cuts a long list off, so each whole entry is read alone."""
     for entry in re.finditer(r'\{"(?:[^{}]|\{[^{}]*\})*\}', _inputs(node)[0][0]):
         if '"pg_name"' in entry[0]:
             listed = msgspec.json.decode(entry[0], type=_Listed)
@@ -91,7 +94,7 @@ def listed_groups(node: Mapping[str, Any]) -> Iterator[TracedGroup]:
 
 
 def read(node: Mapping[str, Any]) -> Node | None:
-    """None for a node that sends nothing. It raises LookupError, TypeError or ValueError for a damaged one."""
+    """A parsed node, or None if it sends nothing. A damaged one raises LookupError, TypeError or ValueError."""
     name, (values, types) = node["name"], _inputs(node)
     attributes = {attribute["name"]: attribute["value"] for attribute in node.get("attrs", ())}
     parent, thread = node.get("ctrl_deps", node.get("parent", 0)), attributes.get("tid", node.get("tid", 0))
@@ -105,32 +108,34 @@ def read(node: Mapping[str, Any]) -> Node | None:
     if not name.startswith(_FUNCTIONAL):
         return _c10d(place, op, arguments, dict(zip(names, types, strict=False)))
     if op == "wait":
-        return Node(*place, "functional", shared(Call(op)), _tensors(values[0])[0].storage)
+        return Node(*place, "functional", shared(TracedCall(op)), _tensors(values[0])[0].storage)
     group, reduce_op = arguments.get("group_name"), str(arguments.get("reduce_op")).lower()
     known = _group(group, "", ()) if isinstance(group, str) and group != "<Object>" else None
-    return Node(*place, "functional", shared(Call(op, group=known, reduce_op=reduce_op * (reduce_op in REDUCE_OPS))))
+    return Node(
+        *place, "functional", shared(TracedCall(op, group=known, reduce_op=reduce_op * (reduce_op in REDUCE_OPS)))
+    )
 
 
 def _c10d(place: _Place, op: str, arguments: Mapping[str, Any], types: Mapping[str, str]) -> Node:
     names = list(arguments)[: list(arguments).index("process_group")]
     outputs, inputs = _tensors(arguments[names[0]]), _tensors(arguments[names[-1]])
     if any(tensor.device == "meta" for tensor in (*outputs, *inputs)):
-        return Node(*place, "meta", shared(Call(op)), outputs[0].storage if outputs else -1)
+        return Node(*place, "meta", shared(TracedCall(op)), outputs[0].storage if outputs else -1)
     dtype, note = _dtype(types[names[-1 if inputs else 0]], inputs or outputs)
     if any(not tensor.width for tensor in inputs):
         note = "the size of a sparse tensor is lost, and its call runs with no elements"
     taken, given = ([t.elements * t.width // WIDTHS[dtype] for t in tensors] for tensors in (outputs, inputs))
-    call = Call(
+    call = TracedCall(
         op,
         dtype,
         sum(given),
         root=msgspec.convert(arguments["root_rank"], Rank) if op in ROOTED else ANY,
         peer=next((msgspec.convert(arguments[name], Rank) for name in ("dst", "src") if name in arguments), ANY),
         tag=msgspec.convert(arguments.get("tag", 0), int),
-        firm=arguments.get("async_op", arguments.get("asyncOp")) is False or "wait_all_ranks" in arguments,
+        wait_is_certain=arguments.get("async_op", arguments.get("asyncOp")) is False or "wait_all_ranks" in arguments,
     )
     if op == "barrier":
-        call, note = Call(op, firm=call.firm), ""
+        call, note = TracedCall(op, wait_is_certain=call.wait_is_certain), ""
     elif op == "all_to_all" and "input_split_sizes" in arguments:
         call = _split(call, sum(taken), arguments["input_split_sizes"], arguments["output_split_sizes"])
     elif op == "all_to_all":
@@ -163,7 +168,7 @@ def _record(place: _Place, values: Sequence[Any], types: Sequence[str]) -> Node 
     tensors = _tensors(values[0]) if start and op != "barrier" else []
     dtype, note = _dtype(types[0], tensors) if tensors else ("", "")
     count, rank = sum(t.elements * t.width for t in tensors) // WIDTHS.get(dtype, 1), msgspec.convert(rank, int)
-    call = Call(op, dtype, count * (size or 1) if op == "all_gather" else count, group, size=size)
+    call = TracedCall(op, dtype, count * (size or 1) if op == "all_gather" else count, group, size=size)
     call = call.but(**{"root" if op in ROOTED else "peer" if op in MESSAGES else "position": rank})
     if op == "all_to_all" and given and taken:
         row = count // (sum(msgspec.convert(given, list[Count])) or 1) or 1
@@ -171,7 +176,7 @@ def _record(place: _Place, values: Sequence[Any], types: Sequence[str]) -> Node 
     return Node(*place, "record", call, number, of_messages, note)
 
 
-def _split(call: Call, taken: int, given_rows: Any, taken_rows: Any) -> Call:
+def _split(call: TracedCall, taken: int, given_rows: Any, taken_rows: Any) -> TracedCall:
     """An all_to_all's splits count rows, and none stands for equal parts."""
     given_rows, taken_rows = msgspec.convert((given_rows, taken_rows), tuple[list[Count], list[Count]])
     size = max(len(given_rows), len(taken_rows))

@@ -13,18 +13,20 @@ from rankwatch import ANY
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.replay.et import nodes, stream
 from rankwatch_bench.replay.et.nodes import Node
-from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, Trace
+from rankwatch_bench.replay.trace import MESSAGES, WORLD, Trace, TracedCall
 
 _LONGEST_BATCH = 256
 
 
 def read_all(files: Mapping[int, Path], progress: bool) -> list[Trace]:
+    """Every rank's trace."""
     total = sum(file.stat().st_size for file in files.values() if file.exists())
     with tqdm(total=total, desc="reading", unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
         return [read(rank, file, bar.update) for rank, file in files.items()]
 
 
 def read(rank: int, path: Path, advance: Callable[[int], object] = int) -> Trace:
+    """One rank's trace. `advance` is told how many more bytes have been read."""
     trace = Trace(rank, str(path))
     found = sorted(_communication(trace, path, advance), key=attrgetter("id"), reverse=True)
     assembly = _Assembly(trace)
@@ -58,7 +60,7 @@ class _Assembly:
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._calls = trace, trace.calls
-        self._functional: dict[int, Call] = {}
+        self._functional: dict[int, TracedCall] = {}
         self._unrecorded: dict[int, int] = {}
         """The calls that no record has described so far, by their node."""
         self._parents: set[int] = set()
@@ -86,10 +88,10 @@ class _Assembly:
         self._unrecorded[node.id] = len(self._calls)
         self._append(node, call)
 
-    def _append(self, node: Node, call: Call) -> None:
+    def _append(self, node: Node, call: TracedCall) -> None:
         for index, thread in self._awaited:
             if thread != node.thread:  # which goes on while that one waits
-                self._calls[index] = self._calls[index].but(firm=False)
+                self._calls[index] = self._calls[index].but(wait_is_certain=False)
         self._awaited = [(len(self._calls), node.thread)]
         self._calls.append(call)
         self._trace.nodes.append(node.id)
@@ -128,7 +130,7 @@ class _Assembly:
     def _wait(self, node: Node) -> None:
         if node.kind == "functional":
             if (index := self._by_storage.pop(node.number, ANY)) != ANY:
-                self._waited(node, index, firm=True)
+                self._waited(node, index, wait_is_certain=True)
             return
         named, entries = node.call.group, self._by_number.pop(node.number, [])
         fitting = [
@@ -140,7 +142,7 @@ class _Assembly:
         chosen = {index for index in fitting if self._name(index) == self._name(fitting[-1])}
         for index in chosen:
             is_sure = len(chosen) == len(fitting) and (node.of_messages or self._calls[index].op not in MESSAGES)
-            self._waited(node, index, firm=is_sure)
+            self._waited(node, index, wait_is_certain=is_sure)
         if rest := [entry for entry in entries if entry[1] not in chosen]:
             self._by_number[node.number] = rest
 
@@ -148,7 +150,9 @@ class _Assembly:
         group = self._calls[index].group
         return group.name if group else ""
 
-    def _waited(self, node: Node, index: int, firm: bool) -> None:
-        if not self._calls[index].firm:
+    def _waited(self, node: Node, index: int, wait_is_certain: bool) -> None:
+        if not self._calls[index].wait_is_certain:
             self._awaited.append((index, node.thread))
-            self._calls[index] = self._calls[index].but(wait=len(self._calls) - index - 1, firm=firm)
+            self._calls[index] = self._calls[index].but(
+                wait=len(self._calls) - index - 1, wait_is_certain=wait_is_certain
+            )

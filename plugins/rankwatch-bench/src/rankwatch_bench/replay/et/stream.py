@@ -24,7 +24,7 @@ _NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 def nodes(path: Path, advance: Callable[[int], object]) -> Iterator[Any]:
-    """`advance` is told how many more bytes of the file have been read."""
+    """A file's nodes, in its order. `advance` is told how many more bytes have been read."""
     count = done = 0
     try:
         with open(path, "rb") as file:

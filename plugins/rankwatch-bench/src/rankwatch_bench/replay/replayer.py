@@ -12,7 +12,7 @@ from rankwatch.backend import IN_PLACE, Request
 from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.job.requests import bind, bind_batch, lengths
 from rankwatch_bench.job.team import Team
-from rankwatch_bench.replay.trace import MESSAGES, WORLD, Call, Trace, TracedGroup
+from rankwatch_bench.replay.trace import MESSAGES, WORLD, Trace, TracedCall, TracedGroup
 
 Shape = tuple[int, str]
 """Elements and dtype."""
@@ -28,20 +28,21 @@ class _Step(NamedTuple):
     due: int
 
 
-class Player:
+class Replayer:
+    """Makes one rank's calls. It refuses a trace that will not fit in memory."""
+
     def __init__(self, team: Team, trace: Trace) -> None:
-        """It refuses a trace that will not fit in memory, and connects nothing."""
         self._team, self._calls = team, trace.calls
         self._is_batched = team.device != "cpu" and "batch" in team.support.ops
         self._shapes = functools.cache(self._find_shapes)
         self._groups: dict[TracedGroup | None, Group] = {}
         peak, largest = self._peak()
         if largest:
-            team.check_room(trace.name(largest), peak, self._bytes(largest))
-        self._pool = _Pool(team, max(peak, min(team.room() // 2, _MOST_KEPT)))
+            team.check_memory(trace.name(largest), peak, self._bytes(largest))
+        self._pool = _Pool(team, max(peak, min(team.free_bytes() // 2, _MOST_KEPT)))
 
     def connect(self, groups: Sequence[TracedGroup]) -> None:
-        """Every rank does so in one order, and before any call is timed."""
+        """Connect the groups. Every rank does so in one order, and before any call is timed."""
         team = self._team
         for number, traced in enumerate(groups):
             if team.rank in traced.members:
@@ -50,8 +51,8 @@ class Player:
                 team.connect(group)
                 self._groups[traced] = group
 
-    def play(self) -> tuple[list[float], float]:
-        """The seconds of each call, and of the whole pass."""
+    def run_pass(self) -> tuple[list[float], float]:
+        """Make every call once. Return the seconds of each, and of the whole pass."""
         clock, waits_on_host = self._team.clock, self._team.waits_on_host
         pending: dict[int, list[tuple[_Step, Task | None, list[Request]]]] = defaultdict(list)
         timed: list[_Step] = []
@@ -101,18 +102,18 @@ class Player:
             yield _Step(first, stop, max(dues))
             first = stop
 
-    def _request(self, call: Call) -> Request:
+    def _request(self, call: TracedCall) -> Request:
         input, output = self._pool.take(self._shapes(call))
         return _request(call, self._team.device, output if call.op in IN_PLACE else input, output)
 
-    def _find_shapes(self, call: Call) -> tuple[Shape | None, ...]:
+    def _find_shapes(self, call: TracedCall) -> tuple[Shape | None, ...]:
         counts = lengths(_request(call), call.members.index(self._team.rank), len(call.members))
         return tuple(None if count is None else (count, call.dtype) for count in counts)
 
-    def _bytes(self, call: Call) -> int:
+    def _bytes(self, call: TracedCall) -> int:
         return sum(map(_bytes, self._shapes(call)))
 
-    def _peak(self) -> tuple[int, Call | None]:
+    def _peak(self) -> tuple[int, TracedCall | None]:
         """The most bytes that unfinished calls hold at once, and the largest call."""
         freed: dict[int, int] = defaultdict(int)
         held = peak = 0
@@ -128,7 +129,7 @@ class _Pool:
     """Buffers are used again, as far as a budget allows. They hold zeros, which no reduce op makes slow."""
 
     def __init__(self, team: Team, budget: int) -> None:
-        self._team, self._room = team, budget
+        self._team, self._bytes_left = team, budget
         self._free: dict[Shape, list[Any]] = {}
 
     def take(self, shapes: Sequence[Shape | None]) -> list[Any]:
@@ -142,20 +143,20 @@ class _Pool:
     def _take(self, shape: Shape) -> Any:
         if self._free.get(shape):
             return self._free[shape].pop()
-        self._room -= _bytes(shape)
-        while self._room < 0 and self._free:
+        self._bytes_left -= _bytes(shape)
+        while self._bytes_left < 0 and self._free:
             dropped, buffers = self._free.popitem()
-            self._room += _bytes(dropped) * len(buffers)
+            self._bytes_left += _bytes(dropped) * len(buffers)
             buffers.clear()
         return self._team.allocate(*shape)
 
 
-def _request(call: Call, device: str = "", input: Any = None, output: Any = None) -> Request:
+def _request(call: TracedCall, device: str = "", input: Any = None, output: Any = None) -> Request:
     arguments = (call.reduce_op, call.root, call.peer, call.tag, call.send_splits, call.recv_splits)
     return Request(call.op, device, call.dtype, call.count, input, output, *arguments)
 
 
-def _may_share_a_batch(one: Call, other: Call) -> bool:
+def _may_share_a_batch(one: TracedCall, other: TracedCall) -> bool:
     return one.op in MESSAGES and other.op in MESSAGES and one.group == other.group
 
 
