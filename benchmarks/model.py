@@ -17,18 +17,18 @@ from rankwatch_bench.collectives import named
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import Fitted, inputs
 from rankwatch_bench.model.fitting import fit
-from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.sweep import FitOptions, MeasuredSweep
 
 Errors = dict[str, dict[str, list[float]]]
 _IN_A_NAME = re.compile("all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|broadcast|sendrecv")
 
 
-def read(folder: Path) -> list[Sweep]:
+def read(folder: Path) -> list[MeasuredSweep]:
     sweeps, refused = [], 0
     for path in sorted(folder.rglob("*.log")):
         hint = _IN_A_NAME.search(path.name)
         try:
-            sweeps += inputs.read([str(path)], Options(collective=named(hint[0]) if hint else None))
+            sweeps += inputs.read([str(path)], FitOptions(collective=named(hint[0]) if hint else None))
         except BadInput as error:
             refused += 1
             print(error, file=sys.stderr)
@@ -36,7 +36,7 @@ def read(folder: Path) -> list[Sweep]:
     return sweeps
 
 
-def score(errors: dict[str, list[float]], model: Fitted, held: Sweep) -> None:
+def score(errors: dict[str, list[float]], model: Fitted, held: MeasuredSweep) -> None:
     """The baselines get the nearest curve, and the bus factor to carry it to other ranks."""
     curve = min(model.curves, key=lambda curve: abs(numpy.log(curve.ranks / held.ranks)))
     sizes, times = numpy.array(curve.points, float).T
@@ -53,7 +53,7 @@ def score(errors: dict[str, list[float]], model: Fitted, held: Sweep) -> None:
             errors[name].append(abs(guess / seconds - 1))
 
 
-def hold_out_sizes(errors: Errors, sweep: Sweep) -> None:
+def hold_out_sizes(errors: Errors, sweep: MeasuredSweep) -> None:
     points = sorted(sweep.points)
     small = [point for point in points if point[0] <= 2**16]
     splits = {
@@ -67,7 +67,7 @@ def hold_out_sizes(errors: Errors, sweep: Sweep) -> None:
             score(errors[name], fit([replace(sweep, points=tuple(kept))]), replace(sweep, points=tuple(held)))
 
 
-def hold_out_ranks(errors: Errors, sweeps: list[Sweep]) -> None:
+def hold_out_ranks(errors: Errors, sweeps: list[MeasuredSweep]) -> None:
     curves = fit(sweeps).curves
     for curve in curves if len(curves) > 1 else ():
         rest = Fitted(tuple(other for other in curves if other is not curve))
@@ -75,7 +75,7 @@ def hold_out_ranks(errors: Errors, sweeps: list[Sweep]) -> None:
         points = tuple(point for point in curve.points if any(other.covers(point[0]) for other in rest.curves))
         if points:
             answer = rest.predict(curve.collective, curve.ranks, points[-1][0], curve.ranks_per_host)
-            held = Sweep("", curve.collective, curve.ranks, curve.ranks_per_host, points)
+            held = MeasuredSweep("", curve.collective, curve.ranks, curve.ranks_per_host, points)
             score(errors["a set of ranks, " + ("guessed" if answer.guessed else "over like links")], rest, held)
 
 

@@ -12,7 +12,7 @@ from rankwatch_bench.cli.model import model as command
 from rankwatch_bench.collectives import named
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import inputs, load, logs
-from rankwatch_bench.model.sweep import Options
+from rankwatch_bench.model.sweep import FitOptions
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "nccl-tests"
 SIZES = [2**power for power in range(10, 31, 4)]
@@ -48,7 +48,7 @@ def log(program="all_reduce", ranks=16, per_host=8, *, old=False, groups=1, extr
 
 
 def sweeps(text, **options):
-    return logs.read("run.log", text, Options(**options))
+    return logs.read("run.log", text, FitOptions(**options))
 
 
 def times(sweep):

@@ -12,7 +12,7 @@ from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import Curve, Fitted, NotMeasured, inputs, picture
 from rankwatch_bench.model.fitting import fit
-from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.sweep import FitOptions, MeasuredSweep
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "nccl-tests"
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -30,7 +30,7 @@ def curve(ranks=8, per_host=8, gigabytes=100, latency=1e-5, collective="all_redu
 
 def sweep(source="a.log", **settings):
     made = curve(**settings)
-    return Sweep(source, made.collective, made.ranks, made.ranks_per_host, made.points)
+    return MeasuredSweep(source, made.collective, made.ranks, made.ranks_per_host, made.points)
 
 
 def ask(curves, ranks, size, per_host=None):
@@ -208,7 +208,7 @@ def test_every_second_size_of_the_public_logs_is_predicted_within_two_percent():
     errors = []
     for path in sorted(set(PUBLIC.glob("*.log")) - {PUBLIC / "h100_failed_run.log"}):
         name = next((name for name in ("all_gather", "alltoall", "broadcast") if name in path.name), "all_reduce")
-        for whole in inputs.read([str(path)], Options(name.replace("alltoall", "all_to_all"))):
+        for whole in inputs.read([str(path)], FitOptions(name.replace("alltoall", "all_to_all"))):
             model = fit([replace(whole, points=whole.points[::2])])
             for size, seconds in whole.points[1:-1:2]:
                 errors.append(abs(model.predict(whole.collective, whole.ranks, size).seconds / seconds - 1))

@@ -16,7 +16,7 @@ from watched import (
 )
 
 import rankwatch
-from rankwatch.testing.ranks import variables
+from rankwatch.frameworks import rank_variables
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_timeout_carries_the_verdict_of_an_attached_watcher(tmp_path):
 @pytest.fixture
 def launch(monkeypatch):
     """Rank 1 of three whose peers do not exist, so that anything sent would hang."""
-    for name, value in variables(1, 3, 1).items():
+    for name, value in rank_variables(1, 3, 1).items():
         monkeypatch.setenv(name, value)
     return monkeypatch
 

@@ -9,11 +9,11 @@ import socket
 import sys
 import time
 
-from rankwatch.testing.ranks import variables
+from rankwatch.frameworks import rank_variables
 
 
 def rank_main(rank, size, port):
-    os.environ.update({name: value for name, value in variables(rank, size, port).items() if "PADDLE" in name})
+    os.environ.update({name: value for name, value in rank_variables(rank, size, port).items() if "PADDLE" in name})
     if os.environ.get("GPU") == "standin":
         import paddle_standin
 

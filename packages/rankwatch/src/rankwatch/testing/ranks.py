@@ -6,10 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankwatch.frameworks import rank_variables as variables
 from rankwatch.spawn import start_ranks, wait_for_ranks
-
-__all__ = ["Finished", "run_ranks", "variables"]
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ def bench(
     sizes = settings.sizes(first, max(first, _LAST) if maxbytes is None else maxbytes, stepfactor, stepbytes)
     flags.update(check=bool(flags["check"]), group_sizes=flags["group_sizes"] or ())
     chosen = settings.BenchSettings(sizes=sizes, plot=plot, **flags)
-    options = launch.Options(backend, nproc, device, timeout)
+    options = launch.LaunchOptions(backend, nproc, device, timeout)
     work = functools.partial(run, chosen, launch.offer_for(options).name)
     if nproc is None:
         return launch.run_as_rank(options, work)

@@ -69,10 +69,10 @@ def fit(
     A FILE of - is standard input. OP=FILE names the collective of one log, as in all_gather=old.log.
     """
     from rankwatch_bench.model import fitting, inputs, stored, summary
-    from rankwatch_bench.model.sweep import Options
+    from rankwatch_bench.model.sweep import FitOptions
 
     inputs.check_output(output, files)
-    sweeps = inputs.read(files, Options(collective, ranks, ranks_per_host, in_place, partial, _warn))
+    sweeps = inputs.read(files, FitOptions(collective, ranks, ranks_per_host, in_place, partial, _warn))
     fitted = fitting.fit(inputs.only(inputs.only(sweeps, "dtype", dtype), "reduce_op", reduce_op), _warn)
     stored.write(fitted, output)
     # The model itself may have gone to standard output.

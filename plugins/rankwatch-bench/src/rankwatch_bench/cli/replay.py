@@ -64,13 +64,13 @@ def replay(
 
     Exits 0, 3 if the ranks' traces do not fit together, 2 for bad input, and 1 if a call fails.
     """
-    from rankwatch_bench.job.launch import Options
+    from rankwatch_bench.job.launch import LaunchOptions
     from rankwatch_bench.replay import plan, run
     from rankwatch_bench.replay.lost_groups.candidates import Assumption
 
     assumptions = [Assumption(*given) for given in assume_group]
     settings = run.ReplaySettings(plan.Source(trace_type, trace_path, groups, assumptions, blocking), **flags)
-    return run.replay(settings, Options(backend, nproc, device, timeout), dry_run)
+    return run.replay(settings, LaunchOptions(backend, nproc, device, timeout), dry_run)
 
 
 @hookimpl

@@ -19,18 +19,18 @@ from rankwatch.backend import Offer
 from rankwatch.launch import launched_as
 from rankwatch.text import ranks
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.board import Board
-from rankwatch_bench.job.team import Refused, Team, print_error
+from rankwatch_bench.job.context import RankContext, Refused, print_error
+from rankwatch_bench.job.side_channel import SideChannel
 
 FAILED, REFUSED, FAULT = 1, 2, 3
 _GRACE = 3.0
 
-RankFunction = Callable[[Team], int]
+RankFunction = Callable[[RankContext], int]
 """What a rank does. It returns the exit status."""
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     """The flags that say where and how the ranks run."""
 
     backend: str | None
@@ -39,7 +39,7 @@ class Options:
     timeout: float
 
 
-def offer_for(options: Options) -> Offer:
+def offer_for(options: LaunchOptions) -> Offer:
     """The chosen backend. It raises BadInput if that is missing, or if `--nproc` cannot be obeyed."""
     from rankwatch import tools
 
@@ -57,7 +57,7 @@ def offer_for(options: Options) -> Offer:
     return offer
 
 
-def start(options: Options, works: Sequence[RankFunction]) -> int:
+def start(options: LaunchOptions, works: Sequence[RankFunction]) -> int:
     """Start a rank for each function, and return the exit status."""
     from rankwatch import tools
 
@@ -89,16 +89,16 @@ def start(options: Options, works: Sequence[RankFunction]) -> int:
 
 def run_started(folder: Path) -> int:
     """Run the function that `start` has left for this rank. Only its owner can write to that folder."""
-    options: Options = pickle.loads((folder / "options").read_bytes())
+    options: LaunchOptions = pickle.loads((folder / "options").read_bytes())
 
-    def work(team: Team) -> int:
-        own: RankFunction = pickle.loads((folder / str(team.rank)).read_bytes())
-        return own(team)
+    def work(context: RankContext) -> int:
+        own: RankFunction = pickle.loads((folder / str(context.rank)).read_bytes())
+        return own(context)
 
     return run_as_rank(options, work)
 
 
-def run_as_rank(options: Options, work: RankFunction) -> int:
+def run_as_rank(options: LaunchOptions, work: RankFunction) -> int:
     """Join the world, run the function, and return the exit status that all ranks share."""
     try:
         world = rankwatch.init(options.backend, timeout=options.timeout, abort_on_timeout=True)
@@ -113,13 +113,13 @@ def run_as_rank(options: Options, work: RankFunction) -> int:
         return REFUSED
     try:
         with world:
-            board = Board(world)
+            side_channel = SideChannel(world)
             try:
-                status = work(Team(world, board, options.device))
+                status = work(RankContext(world, side_channel, options.device))
             except Refused:
                 status = REFUSED
-            status = board.broadcast(status, int)
-            board.gather(True, bool)  # rank 0 may host the store, and leaves last
+            status = side_channel.broadcast(status, int)
+            side_channel.gather(True, bool)  # rank 0 may host the store, and leaves last
             return status
     except (CommError, BadInput) as error:
         print_error(f"rank {world.rank}: {str(error).removeprefix(f'rank {world.rank}: ').splitlines()[0]}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rankwatch_bench.job.team import Team
+from rankwatch_bench.job.context import RankContext
 from rankwatch_bench.measure.results import BenchRow
 from rankwatch_bench.measure.settings import BenchSettings, Sweep
 
@@ -26,17 +26,17 @@ _COLUMNS = (
 _THEIR_NAMES = {"float16": "half", "float32": "float", "float64": "double", "product": "prod", "all_to_all": "alltoall"}
 
 
-def heading(team: Team, sweep: Sweep, settings: BenchSettings, backend: str) -> Iterator[str]:
+def heading(context: RankContext, sweep: Sweep, settings: BenchSettings, backend: str) -> Iterator[str]:
     """The lines above a sweep's rows."""
     yield f"# Collective test starting: {_spell(sweep.collective)}_perf"
     yield (
-        f"# backend: {backend} transport: {team.support.transport} clock: {team.clock.name}"
+        f"# backend: {backend} transport: {context.support.transport} clock: {context.clock.name}"
         f" warmup iters: {settings.warmup} iters: {settings.iterations} validation: {settings.check:d}"
     )
     yield "#"
     yield "# Using devices"
     for rank, number in sorted((rank, number) for number, members in enumerate(sweep.layout) for rank in members):
-        member = team.members[rank]
+        member = context.members[rank]
         device = member.device_name or member.device
         yield f"#  Rank {rank:2} Group {number:2} Pid {member.pid:6} on {member.host} device {device}"
     yield "#"

@@ -10,8 +10,8 @@ from msgspec import Struct
 from rankwatch import Group, Task
 from rankwatch.backend import IN_PLACE, Request
 from rankwatch_bench.collectives import WIDTHS
+from rankwatch_bench.job.context import RankContext
 from rankwatch_bench.job.requests import bind, bind_batch, lengths
-from rankwatch_bench.job.team import Team
 from rankwatch_bench.measure.settings import BenchSettings, Sweep
 from rankwatch_bench.measure.values import Values
 
@@ -50,39 +50,39 @@ def memory(sweep: Sweep, rank: int) -> tuple[int, int]:
 class Trial:
     """One rank's buffers and calls for one size of a sweep."""
 
-    def __init__(self, team: Team, group: Group, sweep: Sweep, count: int) -> None:
-        self._team, self._group, self._sweep = team, group, sweep
+    def __init__(self, context: RankContext, group: Group, sweep: Sweep, count: int) -> None:
+        self._context, self._group, self._sweep = context, group, sweep
         self._values = Values(sweep.dtype, sweep.reduce_op, sweep.ranks)
-        self.requests = outline(sweep, count, group.rank, team.device)
+        self.requests = outline(sweep, count, group.rank, context.device)
         for request in self.requests:
             input, output = lengths(request, group.rank, group.size)
             if request.op in IN_PLACE:
                 request.input = request.output = self._filled(request.count)
             else:
                 request.input = None if input is None else self._filled(input)
-                request.output = None if output is None else team.allocate(output, sweep.dtype)
+                request.output = None if output is None else context.allocate(output, sweep.dtype)
 
     def run(self, settings: BenchSettings) -> Sample:
         """Check and time the call. The check comes first, as repeating a call in place makes its values grow."""
         if not self.requests:
-            self._team.line_up(self._group)
+            self._context.barrier(self._group)
             return Sample()
         call, is_bare = self._call(settings.through_api)
         call()
         wrong = sum(map(self._wrong, self.requests)) if settings.check else 0
-        self._team.line_up(self._group)
+        self._context.barrier(self._group)
         for _ in range(settings.warmup):
             call()
-        stamp = self._team.clock.stamp
+        stamp = self._context.clock.stamp
         stamps = [stamp()]
         for _ in range(settings.iterations):
             call()
             stamps.append(stamp())
         ways = 2 if self._sweep.collective == "send" else 1
-        return Sample([gap / ways for gap in self._team.clock.gaps(stamps)], wrong, is_bare)
+        return Sample([gap / ways for gap in self._context.clock.gaps(stamps)], wrong, is_bare)
 
     def _call(self, through_api: bool) -> tuple[Callable[[], object], bool]:
-        waits = self._team.waits_on_host
+        waits = self._context.waits_on_host
         calls = bare = [] if through_api or waits else self._bare_calls()
         if not bare:
             group, requests = self._group, self.requests
@@ -107,7 +107,7 @@ class Trial:
 
     def _filled(self, count: int) -> object:
         values = self._values.array(self._group.rank, count)
-        return self._group.backend.from_numpy(values, self._sweep.dtype, self._team.device)
+        return self._group.backend.from_numpy(values, self._sweep.dtype, self._context.device)
 
     def _wrong(self, request: Request) -> int:
         if request.output is None:

@@ -11,13 +11,13 @@ from rankwatch.text import printable, shorten
 from rankwatch_bench.collectives import COLLECTIVES
 from rankwatch_bench.model.curve import Curve
 from rankwatch_bench.model.fitted import Fitted, layout
-from rankwatch_bench.model.sweep import Sweep
+from rankwatch_bench.model.sweep import MeasuredSweep
 
 # Runs on one cluster differ by a few percent; by this much, they measured different things.
 _DISAGREEMENT = 1.5
 
 
-def fit(sweeps: Sequence[Sweep], warn: Callable[[str], None] = lambda _: None) -> Fitted:
+def fit(sweeps: Sequence[MeasuredSweep], warn: Callable[[str], None] = lambda _: None) -> Fitted:
     """A curve for each collective and set of ranks, through the median of its sweeps."""
     for field in ("hardware", "backend"):
         sources = {kind: sweep.source for sweep in sweeps if (kind := getattr(sweep, field))}
@@ -32,7 +32,7 @@ def fit(sweeps: Sequence[Sweep], warn: Callable[[str], None] = lambda _: None) -
     return Fitted(tuple(curves))
 
 
-def _merged(sweeps: Sequence[Sweep], warn: Callable[[str], None]) -> Curve:
+def _merged(sweeps: Sequence[MeasuredSweep], warn: Callable[[str], None]) -> Curve:
     first = sweeps[0]
     curves = [Curve(first.collective, first.ranks, first.ranks_per_host, _medians(sweep.points)) for sweep in sweeps]
     sizes = sorted({size for sweep in sweeps for size, _ in sweep.points})
@@ -57,7 +57,7 @@ def _medians(points: Iterable[tuple[int, float]]) -> tuple[tuple[int, float], ..
     return tuple((size, float(f"{median(times[size]):.9g}")) for size in sorted(times))
 
 
-def _described(sweep: Sweep) -> str:
+def _described(sweep: MeasuredSweep) -> str:
     kind = " ".join(filter(None, (sweep.dtype, sweep.reduce_op)))
     details = ", ".join(filter(None, (f"line {sweep.line}" if sweep.line else "", kind)))
     return f"{sweep.source} ({details})" if details else sweep.source

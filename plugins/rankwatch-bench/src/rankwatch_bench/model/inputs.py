@@ -14,7 +14,7 @@ from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import files, logs, results
 from rankwatch_bench.model.curve import LONGEST, SHORTEST
 from rankwatch_bench.model.fitted import layout
-from rankwatch_bench.model.sweep import Options, Sweep, canonical
+from rankwatch_bench.model.sweep import FitOptions, MeasuredSweep, canonical
 from rankwatch_bench.model.tables import tables
 
 MOST_BYTES = 128 * 2**20
@@ -30,7 +30,7 @@ def split(argument: str) -> tuple[str | None, str]:
     return collectives.named(label), name
 
 
-def read(arguments: Sequence[str], options: Options) -> list[Sweep]:
+def read(arguments: Sequence[str], options: FitOptions) -> list[MeasuredSweep]:
     """The sweeps in the files that the arguments name."""
     sweeps, unlabelled = [], []
     for label, name in map(split, dict.fromkeys(arguments)):
@@ -59,7 +59,7 @@ def check_output(output: Path, arguments: Sequence[str]) -> None:
         raise BadInput(f"-o {output} holds measurements, which the model would replace. Choose another name")
 
 
-def only(sweeps: Sequence[Sweep], field: str, wanted: str | None) -> list[Sweep]:
+def only(sweeps: Sequence[MeasuredSweep], field: str, wanted: str | None) -> list[MeasuredSweep]:
     """The sweeps of one dtype or reduce op, and those that have none."""
     if wanted is None:
         return list(sweeps)
@@ -70,7 +70,7 @@ def only(sweeps: Sequence[Sweep], field: str, wanted: str | None) -> list[Sweep]
     return [sweep for sweep, value in zip(sweeps, has, strict=True) if value in (canonical(wanted), "")]
 
 
-def _read_file(name: str, options: Options) -> list[Sweep]:
+def _read_file(name: str, options: FitOptions) -> list[MeasuredSweep]:
     text = _FENCE.sub("", files.read_text(name, MOST_BYTES))
     if not text.strip():
         raise BadInput(f"{name} is empty")
@@ -82,7 +82,7 @@ def _read_file(name: str, options: Options) -> list[Sweep]:
     return sweeps
 
 
-def _timed(sweep: Sweep) -> Sweep:
+def _timed(sweep: MeasuredSweep) -> MeasuredSweep:
     points = [(size, seconds) for size, seconds in sweep.points if SHORTEST <= seconds <= LONGEST]
     if sweep.collective == "barrier":
         return replace(sweep, points=tuple((0, seconds) for _, seconds in points), dtype="")
@@ -90,7 +90,7 @@ def _timed(sweep: Sweep) -> Sweep:
     return replace(sweep, points=tuple(point for point in points if point[0]))
 
 
-def _check_flag(flag: str, value: object, sweeps: Sequence[Sweep], field: str) -> None:
+def _check_flag(flag: str, value: object, sweeps: Sequence[MeasuredSweep], field: str) -> None:
     """A flag only fills gaps. If no file took it or agrees with it, the user believes something false."""
     if value is not None and sweeps and all(getattr(sweep, field) != value for sweep in sweeps):
         first = sweeps[0]

@@ -11,11 +11,11 @@ from rankwatch.text import shorten
 from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model import world
-from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.sweep import FitOptions, MeasuredSweep
 from rankwatch_bench.model.tables import Table, tables
 
 
-def read(name: str, text: str, options: Options) -> list[Sweep]:
+def read(name: str, text: str, options: FitOptions) -> list[MeasuredSweep]:
     """The sweeps in the text of a log."""
     found = tables(text)
     if not found:
@@ -69,7 +69,7 @@ def _wrong(table: Table) -> str | None:
     return f"{table.out_of_bounds} values out of bounds" if table.out_of_bounds else None
 
 
-def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep]:
+def _sweeps(name: str, where: str, table: Table, options: FitOptions) -> list[MeasuredSweep]:
     if "cputime" in table.columns:
         raise BadInput(f"{where} has the CPU's time to launch each call, not the call's time. Run it without -C 1")
     program = table.program or (min(table.commands) if len(table.commands) == 1 else None)
@@ -102,7 +102,7 @@ def _sweeps(name: str, where: str, table: Table, options: Options) -> list[Sweep
     _check_units(where, table, options.warn)
     hardware = table.devices[0].name if table.devices else ""
     return [
-        Sweep(name, collective, ranks, per_host, tuple(rows), *kind, table.backend, hardware, table.line)
+        MeasuredSweep(name, collective, ranks, per_host, tuple(rows), *kind, table.backend, hardware, table.line)
         for kind, rows in points.items()
     ]
 

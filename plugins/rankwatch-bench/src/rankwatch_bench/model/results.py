@@ -16,7 +16,7 @@ from rankwatch.text import shorten
 from rankwatch_bench import collectives, units
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model.curve import LARGEST_SIZE, LONGEST, MOST_RANKS
-from rankwatch_bench.model.sweep import Options, Sweep
+from rankwatch_bench.model.sweep import FitOptions, MeasuredSweep
 
 _FORMAT = 1
 _NEEDED = ("collective", "bytes", "seconds")
@@ -69,7 +69,7 @@ def is_csv(text: str) -> bool:
     return _CSV_HEADER.search(text, 0, 10_000) is not None
 
 
-def read_json(name: str, text: str, options: Options) -> list[Sweep]:
+def read_json(name: str, text: str, options: FitOptions) -> list[MeasuredSweep]:
     """The sweeps in what `rankwatch bench --json` writes."""
     try:
         kind = msgspec.json.decode(text, type=_Kind, strict=False)
@@ -87,7 +87,7 @@ def read_json(name: str, text: str, options: Options) -> list[Sweep]:
     return _sweeps(name, run, options)
 
 
-def read_csv(name: str, text: str, options: Options) -> list[Sweep]:
+def read_csv(name: str, text: str, options: FitOptions) -> list[MeasuredSweep]:
     """The sweeps in what `rankwatch bench --csv` writes, also after a spreadsheet has saved it."""
     header = _CSV_HEADER.search(text)
     assert header
@@ -142,7 +142,7 @@ def _result(where: str, names: Sequence[str], cells: Sequence[str]) -> _Result:
         raise BadInput(f"{where}: {error}") from error
 
 
-def _sweeps(name: str, run: _Run, options: Options) -> list[Sweep]:
+def _sweeps(name: str, run: _Run, options: FitOptions) -> list[MeasuredSweep]:
     if not run.complete:
         options.unfinished(f"{name} is of a run that did not finish", has_rows=bool(run.results))
     elif not run.results:
@@ -167,5 +167,5 @@ def _sweeps(name: str, run: _Run, options: Options) -> list[Sweep]:
             options.unfinished(f"{name}: {collective} failed its check, with {wrong}", has_rows=False)
         else:
             points = tuple((result.bytes, result.seconds) for result in results)
-            sweeps.append(Sweep(name, collective, ranks, per_host, points, *kind))
+            sweeps.append(MeasuredSweep(name, collective, ranks, per_host, points, *kind))
     return sweeps

@@ -16,7 +16,7 @@ def canonical(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class MeasuredSweep:
     """One run of one collective over sizes."""
 
     source: str
@@ -34,7 +34,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Options:
+class FitOptions:
     """The flags of `rankwatch model fit`. The first three fill in what a file does not say."""
 
     collective: str | None = None

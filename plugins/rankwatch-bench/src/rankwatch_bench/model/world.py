@@ -13,13 +13,13 @@ from rankwatch.backend import IN_PARTS, bus_factor
 from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.model.curve import MOST_RANKS
-from rankwatch_bench.model.sweep import Options, canonical
+from rankwatch_bench.model.sweep import FitOptions, canonical
 from rankwatch_bench.model.tables import ListedDevice, Table
 
 _ANY = range(1, MOST_RANKS + 1)
 
 
-def find(where: str, table: Table, collective: str, *, is_named: bool, options: Options) -> tuple[int, int | None]:
+def find(where: str, table: Table, collective: str, *, is_named: bool, options: FitOptions) -> tuple[int, int | None]:
     """The ranks, and those per host if known. The log says, and busbw over algbw checks that or stands in for it."""
     devices = sorted({device.rank: device for device in table.devices}.values(), key=lambda device: device.rank)
     # With NCCL_TESTS_SPLIT the table is that of the first rank's group.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rankwatch import Group, Task
 from rankwatch.backend import IN_PLACE, Request
 from rankwatch_bench.collectives import WIDTHS
+from rankwatch_bench.job.context import RankContext
 from rankwatch_bench.job.requests import bind, bind_batch, lengths
-from rankwatch_bench.job.team import Team
 from rankwatch_bench.replay.trace import MESSAGES, WORLD, Trace, TracedCall, TracedGroup
 
 Shape = tuple[int, str]
@@ -31,32 +31,32 @@ class _Step(NamedTuple):
 class Replayer:
     """Makes one rank's calls. It refuses a trace that will not fit in memory."""
 
-    def __init__(self, team: Team, trace: Trace) -> None:
-        self._team, self._calls = team, trace.calls
-        self._is_batched = team.device != "cpu" and "batch" in team.support.ops
+    def __init__(self, context: RankContext, trace: Trace) -> None:
+        self._context, self._calls = context, trace.calls
+        self._is_batched = context.device != "cpu" and "batch" in context.support.ops
         self._shapes = functools.cache(self._find_shapes)
         self._groups: dict[TracedGroup | None, Group] = {}
         peak, largest = self._peak()
         if largest:
-            team.check_memory(trace.name(largest), peak, self._bytes(largest))
-        self._pool = _Pool(team, max(peak, min(team.free_bytes() // 2, _MOST_KEPT)))
+            context.check_memory(trace.name(largest), peak, self._bytes(largest))
+        self._pool = _Pool(context, max(peak, min(context.free_bytes() // 2, _MOST_KEPT)))
 
     def connect(self, groups: Sequence[TracedGroup]) -> None:
         """Connect the groups. Every rank does so in one order, and before any call is timed."""
-        team = self._team
+        context = self._context
         for number, traced in enumerate(groups):
-            if team.rank in traced.members:
-                is_world = traced.name == WORLD and len(traced.members) == team.size
-                group = team.world if is_world else team.world.subgroup(traced.members, f"replay-{number}")
-                team.connect(group)
+            if context.rank in traced.members:
+                is_world = traced.name == WORLD and len(traced.members) == context.size
+                group = context.world if is_world else context.world.subgroup(traced.members, f"replay-{number}")
+                context.connect(group)
                 self._groups[traced] = group
 
     def run_pass(self) -> tuple[list[float], float]:
         """Make every call once. Return the seconds of each, and of the whole pass."""
-        clock, waits_on_host = self._team.clock, self._team.waits_on_host
+        clock, waits_on_host = self._context.clock, self._context.waits_on_host
         pending: dict[int, list[tuple[_Step, Task | None, list[Request]]]] = defaultdict(list)
         timed: list[_Step] = []
-        self._team.line_up(self._team.world)
+        self._context.barrier(self._context.world)
         stamps = [clock.stamp()]
 
         def finish(due: int) -> None:
@@ -64,7 +64,7 @@ class Replayer:
                 if task:
                     timed.append(step)
                     stamps.append(clock.stamp())
-                    task.wait(self._team.world.timeout if waits_on_host else None)
+                    task.wait(self._context.world.timeout if waits_on_host else None)
                     stamps.append(clock.stamp())
                 for call, request in zip(self._calls[step.first : step.stop], requests, strict=True):
                     self._pool.give(self._shapes(call), (request.input, request.output))
@@ -104,10 +104,10 @@ class Replayer:
 
     def _request(self, call: TracedCall) -> Request:
         input, output = self._pool.take(self._shapes(call))
-        return _request(call, self._team.device, output if call.op in IN_PLACE else input, output)
+        return _request(call, self._context.device, output if call.op in IN_PLACE else input, output)
 
     def _find_shapes(self, call: TracedCall) -> tuple[Shape | None, ...]:
-        counts = lengths(_request(call), call.members.index(self._team.rank), len(call.members))
+        counts = lengths(_request(call), call.members.index(self._context.rank), len(call.members))
         return tuple(None if count is None else (count, call.dtype) for count in counts)
 
     def _bytes(self, call: TracedCall) -> int:
@@ -128,8 +128,8 @@ class Replayer:
 class _Pool:
     """Buffers are used again, as far as a budget allows. They hold zeros, which no reduce op makes slow."""
 
-    def __init__(self, team: Team, budget: int) -> None:
-        self._team, self._bytes_left = team, budget
+    def __init__(self, context: RankContext, budget: int) -> None:
+        self._context, self._bytes_left = context, budget
         self._free: dict[Shape, list[Any]] = {}
 
     def take(self, shapes: Sequence[Shape | None]) -> list[Any]:
@@ -148,7 +148,7 @@ class _Pool:
             dropped, buffers = self._free.popitem()
             self._bytes_left += _bytes(dropped) * len(buffers)
             buffers.clear()
-        return self._team.allocate(*shape)
+        return self._context.allocate(*shape)
 
 
 def _request(call: TracedCall, device: str = "", input: Any = None, output: Any = None) -> Request:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from rankwatch_bench import outputs
 from rankwatch_bench.errors import BadInput
 from rankwatch_bench.job import launch
-from rankwatch_bench.job.team import Team
+from rankwatch_bench.job.context import RankContext
 from rankwatch_bench.replay import plan, report, results
 from rankwatch_bench.replay.et import files, reader
 from rankwatch_bench.replay.replayer import Replayer
@@ -33,7 +33,7 @@ class ReplaySettings:
     json: Path | None
 
 
-def replay(settings: ReplaySettings, options: launch.Options, dry_run: bool) -> int:
+def replay(settings: ReplaySettings, options: launch.LaunchOptions, dry_run: bool) -> int:
     """Check the traces, replay them unless it is a dry run, and return the exit status."""
     backend = "" if dry_run else launch.offer_for(options).name
     if not dry_run and options.nproc is None:
@@ -55,56 +55,58 @@ def replay(settings: ReplaySettings, options: launch.Options, dry_run: bool) -> 
     return launch.start(options, works)
 
 
-def _as_launched(settings: ReplaySettings, backend: str, team: Team) -> int:
+def _as_launched(settings: ReplaySettings, backend: str, context: RankContext) -> int:
     """Each rank reads its own execution trace, which may lie on its own host's disk."""
     source = settings.source
     own: list[Trace] = []
     status = 0
-    with team.together():
-        if team.rank == 0:
+    with context.shared_refusal():
+        if context.rank == 0:
             _check_output(settings)
         if source.kind == "et":
             found = files.by_rank(source.path)
-            if max(found) >= team.size:
-                raise BadInput(f"the launcher has started {team.size} ranks, and {_size_of(settings, max(found) + 1)}")
-            own = [reader.read(team.rank, found[team.rank])] if team.rank in found else []
-    packed = team.board.gather(list(map(PackedTrace.of, own)), list[PackedTrace])
+            if max(found) >= context.size:
+                raise BadInput(
+                    f"the launcher has started {context.size} ranks, and {_size_of(settings, max(found) + 1)}"
+                )
+            own = [reader.read(context.rank, found[context.rank])] if context.rank in found else []
+    packed = context.side_channel.gather(list(map(PackedTrace.of, own)), list[PackedTrace])
     traces = [trace.unpacked() for of_rank in packed for trace in of_rank]
-    with team.together():
-        if team.rank == 0:
+    with context.shared_refusal():
+        if context.rank == 0:
             try:
                 traces = traces or plan.read(source)
                 plan.check(traces, source)
             except FaultyTraces as fault:
                 report.show_fault(fault.verdict, settings.json)
                 status = launch.FAULT
-            if not status and len(traces) != team.size:
-                raise BadInput(f"the launcher has started {team.size} ranks, and {_size_of(settings, len(traces))}")
-    return team.board.broadcast(status, int) or _replay(settings, backend, traces, team)
+            if not status and len(traces) != context.size:
+                raise BadInput(f"the launcher has started {context.size} ranks, and {_size_of(settings, len(traces))}")
+    return context.side_channel.broadcast(status, int) or _replay(settings, backend, traces, context)
 
 
-def _replay(settings: ReplaySettings, backend: str, traces: Sequence[Trace], team: Team) -> int:
+def _replay(settings: ReplaySettings, backend: str, traces: Sequence[Trace], context: RankContext) -> int:
     """Only rank 0 is given the traces."""
-    with team.together():
+    with context.shared_refusal():
         if traces:
-            plan.adapt(traces, team.support)
+            plan.adapt(traces, context.support)
             found = _outline(traces, settings)
-    trace = team.board.scatter(list(map(PackedTrace.of, traces)), PackedTrace).unpacked()
-    groups = team.board.broadcast(used_groups(traces), list[TracedGroup])
-    with team.together():
-        replayer = Replayer(team, trace)
+    trace = context.side_channel.scatter(list(map(PackedTrace.of, traces)), PackedTrace).unpacked()
+    groups = context.side_channel.broadcast(used_groups(traces), list[TracedGroup])
+    with context.shared_refusal():
+        replayer = Replayer(context, trace)
     replayer.connect(groups)
     tqdm.monitor_interval = 0  # its thread would wake in the middle of a pass
-    is_shown = team.rank == 0 and settings.progress
+    is_shown = context.rank == 0 and settings.progress
     rounds = tqdm(range(settings.warmup + settings.passes), unit="pass", leave=False, disable=not is_shown)
     passes = [replayer.run_pass() for _ in rounds][settings.warmup :]
-    times = team.board.gather(results.times(trace.calls, [seconds for seconds, _ in passes]), list[Times])
-    totals = team.board.gather([total for _, total in passes], list[float])
-    with team.together():
+    times = context.side_channel.gather(results.times(trace.calls, [seconds for seconds, _ in passes]), list[Times])
+    totals = context.side_channel.gather([total for _, total in passes], list[float])
+    with context.shared_refusal():
         if traces:
             results.add_times(found, times, totals)
-            found.backend, found.transport = backend, team.support.transport
-            found.device, found.clock = team.device, team.clock.name
+            found.backend, found.transport = backend, context.support.transport
+            found.device, found.clock = context.device, context.clock.name
             report.show(found, settings.json)
     return 0
 

@@ -17,8 +17,8 @@ from rankwatch.cgroup import available_memory
 from rankwatch.text import printable
 from rankwatch_bench import units
 from rankwatch_bench.errors import BadInput
-from rankwatch_bench.job.board import Board
 from rankwatch_bench.job.clocks import Clock, EventClock, HostClock
+from rankwatch_bench.job.side_channel import SideChannel
 
 
 class Refused(Exception):
@@ -34,21 +34,23 @@ class Member(Struct, frozen=True):
     device_name: str
 
 
-class Team:
+class RankContext:
     """One rank's world, device and clock. All ranks make it at once."""
 
-    def __init__(self, world: Group, board: Board, device: str | None) -> None:
-        self.world, self.board, self.rank, self.size = world, board, world.rank, world.size
-        self.hosts = board.broadcast(board.gather(socket.gethostname(), str), list[str])
+    def __init__(self, world: Group, side_channel: SideChannel, device: str | None) -> None:
+        self.world, self.side_channel, self.rank, self.size = world, side_channel, world.rank, world.size
+        self.hosts = side_channel.broadcast(side_channel.gather(socket.gethostname(), str), list[str])
         host = self.hosts[self.rank]
         self._neighbours = self.hosts.count(host)
-        with self.together():
+        with self.shared_refusal():
             self.device, self._gpu = _take(world, device, self.hosts[: self.rank].count(host))
         self.support = world.support[self.device]
         self.clock: Clock = EventClock(self._gpu) if self._gpu else HostClock()
-        self.members = board.gather(Member(host, os.getpid(), self.device, self._gpu.name if self._gpu else ""), Member)
+        self.members = side_channel.gather(
+            Member(host, os.getpid(), self.device, self._gpu.name if self._gpu else ""), Member
+        )
         """On rank 0 alone."""
-        with self.together():
+        with self.shared_refusal():
             if odd := [rank for rank, member in enumerate(self.members) if member.device != self.device]:
                 raise BadInput(f"rank 0 has a {self.device} device, and rank {odd[0]} has none; pass --device")
 
@@ -58,7 +60,7 @@ class Team:
         return self.device != "cpu" and self._gpu is None
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def shared_refusal(self) -> Iterator[None]:
         """Run work that may be refused. If one rank's is, all raise Refused, and the cause is printed once."""
         problem = ""
         try:
@@ -67,16 +69,16 @@ class Team:
             raise
         except RankwatchError as error:
             problem = str(error)
-        if problem := next(filter(None, self.board.gather(problem, str)), ""):
+        if problem := next(filter(None, self.side_channel.gather(problem, str)), ""):
             print_error(problem)  # before the others hear of it: a launcher ends the job with the first of them
-        if self.board.broadcast(bool(problem), bool):
+        if self.side_channel.broadcast(bool(problem), bool):
             raise Refused
 
     def connect(self, group: Group) -> None:
         """Connect a group on the device. On NCCL, messages need its communicator to be there."""
         group.connect(None if self.support.lack("all_reduce", "float32", "sum") else self.device)
 
-    def line_up(self, group: Group) -> None:
+    def barrier(self, group: Group) -> None:
         """Wait for the group's members, if the backend has a barrier."""
         if "barrier" in self.support.ops:
             group.barrier()

@@ -20,7 +20,7 @@ _OPENING = "rankwatch-bench"
 _LONGEST_SLEEP = 0.05
 
 
-class Board:
+class SideChannel:
     """Small collectives on Python values. Every rank makes the same calls, in the same order."""
 
     def __init__(self, world: Group) -> None:
