@@ -1,7 +1,6 @@
-"""Two ranks: job.py SCENARIO"""
+"""Two ranks that use the API on MPI."""
 
 import os
-import sys
 
 import numpy
 import pytest
@@ -39,5 +38,6 @@ def bad_arrays(world):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](rankwatch.init("mpi"))
+    bad_arrays(rankwatch.init("mpi").subgroup([0, 1], "arrays"))  # the world is yet to connect
+    beside_mpi4py(rankwatch.init("mpi"))
     os.write(1, b"done\n")

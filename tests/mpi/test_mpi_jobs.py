@@ -21,9 +21,9 @@ def mpiexec(*arguments, ranks=3):
     return ["mpiexec", "-n", ranks, sys.executable, *arguments]
 
 
-@pytest.mark.parametrize("scenario", ["healthy", "polls_with_short_timeouts", "refused_calls"])
-def test_healthy_job_hears_nothing(tmp_path, scenario):
-    assert_healthy(watch(tmp_path, mpiexec(API_JOB, "mpi", scenario), *KILL))
+def test_healthy_job_hears_nothing(tmp_path):
+    scenarios = ("refused_calls", "polls_with_short_timeouts", "healthy")
+    assert_healthy(watch(tmp_path, mpiexec(API_JOB, "mpi", *scenarios), *KILL))
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,8 @@ def test_exception_on_one_rank_ends_the_job_with_no_watcher(tmp_path):
     assert run.status != 0 and "ValueError: a bad batch" in run.err
 
 
-@pytest.mark.parametrize("scenario", ["beside_mpi4py", "bad_arrays"])
-def test_own_scenario(tmp_path, scenario):
-    run = unwatched(tmp_path, mpiexec(OWN_JOB, scenario, ranks=2))
+def test_bad_arrays_are_refused_and_the_api_runs_beside_mpi4py(tmp_path):
+    run = unwatched(tmp_path, mpiexec(OWN_JOB, ranks=2))
     assert (run.status, run.out, run.err) == (0, "done\ndone\n", "")
 
 

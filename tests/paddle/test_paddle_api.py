@@ -20,12 +20,12 @@ from rankwatch.frameworks import rank_variables
 
 
 @pytest.mark.parametrize(
-    "scenario", ["joins_the_users_world", "native_works_in_data_parallel", "steps_round_gloos_traps"]
+    "scenarios", [["joins_the_users_world"], ["native_works_in_data_parallel", "steps_round_gloos_traps"]], ids="+".join
 )
-def test_api_beside_paddles_own(tmp_path, scenario):
-    run = watch(tmp_path, forked(3, JOBS / "api.py", scenario), *KILL)
+def test_api_beside_paddles_own(tmp_path, scenarios):
+    run = watch(tmp_path, forked(3, JOBS / "api.py", *scenarios), *KILL)
     assert_healthy(run)
-    assert run.out.count("done") == 3
+    assert run.out.count("done") == 3 * len(scenarios)
 
 
 def test_call_fails_at_once_if_its_peers_have_aborted_theirs(tmp_path):

@@ -1,4 +1,4 @@
-"""api_job.py BACKEND SCENARIO: three ranks that use the collectives API, on any backend."""
+"""api_job.py BACKEND SCENARIO...: three ranks that use the collectives API, on any backend."""
 
 import json
 import os
@@ -199,4 +199,5 @@ def times_out(world):
 if __name__ == "__main__":
     if "ATTACH" in os.environ:
         rankwatch.attach(**json.loads(os.environ["ATTACH"]))
-    globals()[sys.argv[2]](rankwatch.init(sys.argv[1]))
+    for scenario in sys.argv[2:]:
+        globals()[scenario](rankwatch.init(sys.argv[1]))

@@ -74,25 +74,34 @@ def test_each_call_is_recorded_once_at_the_users_line(tmp_path):
     assert all(task.stack[-1].file == str(JOB) for task in tasks[2:-2])
 
 
-@pytest.mark.parametrize(
-    ("scenario", "done"),
-    [
-        ("tensors_are_neither_copied_nor_kept", 2),
-        ("peer_is_lost", 1),
-        ("closing_spares_the_users_group", 2),
-        ("barrier_stays_on_gloo_beside_nccl", 2),
-        ("close_frees_a_thread_that_is_stuck", 2),
-    ],
-)
-def test_unwatched(tmp_path, scenario, done):
-    run = unwatched(tmp_path, forked(2, JOB, scenario))
-    assert (run.status, run.out.count("done")) == (0, done)
+IN_ONE_JOB = {
+    "barrier_stays_on_gloo_beside_nccl": 2,
+    "close_frees_a_thread_that_is_stuck": 2,
+    "tensors_are_neither_copied_nor_kept": 2,
+    "peer_is_lost": 1,
+}
+"""Scenarios that run in turn in the same two ranks, and how many of those get to the end of each."""
+
+
+@pytest.fixture(scope="module")
+def unwatched_job(tmp_path_factory):
+    return unwatched(tmp_path_factory.mktemp("unwatched"), forked(2, JOB, *IN_ONE_JOB))
+
+
+@pytest.mark.parametrize(("scenario", "done"), IN_ONE_JOB.items())
+def test_unwatched(unwatched_job, scenario, done):
+    assert (unwatched_job.status, unwatched_job.out.count(f"done: {scenario}")) == (0, done), unwatched_job.err
+
+
+def test_closing_spares_the_users_group(tmp_path):
+    run = unwatched(tmp_path, forked(2, JOB, "closing_spares_the_users_group"))
+    assert (run.status, run.out.count("done")) == (0, 2)
 
 
 def test_process_exits_though_a_call_never_ends():
     job = run_ranks(2, [str(JOB), "exits_with_calls_that_never_end"], environment=environment(), timeout=60)
-    before, _, after = job.output.partition("done\n")
-    assert (job.statuses, after) == ((0, 0), "done\n")
+    before, done, after = job.output.partition("done: exits_with_calls_that_never_end\n")
+    assert done and (job.statuses, after) == ((0, 0), done)
     assert not before or before.startswith("[Gloo] Rank ")  # torch 2.8 reports each connection
 
 

@@ -1,4 +1,4 @@
-"""api.py SCENARIO: the collectives API beside Paddle's own."""
+"""api.py SCENARIO...: the collectives API beside Paddle's own."""
 
 import contextlib
 import os
@@ -76,5 +76,6 @@ def outwaits_gloos_timeout():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
-    os.write(1, b"done\n")
+    for scenario in sys.argv[1:]:
+        globals()[scenario]()
+        os.write(1, f"done: {scenario}\n".encode())

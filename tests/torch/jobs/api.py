@@ -1,4 +1,4 @@
-"""The API beside torch.distributed: api.py SCENARIO"""
+"""The API beside torch.distributed: api.py SCENARIO..."""
 
 import contextlib
 import gc
@@ -80,9 +80,9 @@ def user_initializes_later():
 
 def barrier_stays_on_gloo_beside_nccl():
     world = rankwatch.init("torch")
-    group = world.subgroup([0, 1])
-    group.native._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
-    group.barrier()
+    with world.subgroup([0, 1], "with nccl") as group:
+        group.native._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+        group.barrier()
 
 
 def gives_up_on_a_late_rank_and_recovers():
@@ -218,5 +218,6 @@ def close_frees_a_thread_that_is_stuck():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
-    os.write(1, b"done\n")
+    for scenario in sys.argv[1:]:
+        globals()[scenario]()
+        os.write(1, f"done: {scenario}\n".encode())

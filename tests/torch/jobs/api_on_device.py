@@ -1,4 +1,4 @@
-"""The API's stream rules on NCCL: api_on_device.py SCENARIO"""
+"""The API's stream rules on NCCL: api_on_device.py SCENARIO..."""
 
 import os
 import sys
@@ -76,7 +76,7 @@ def stream_rules(world):
 
 
 def timeout_frees_a_host_that_waits_for_the_device(world):
-    group = connected(world.subgroup([0, 1], "tp", timeout=60, abort_on_timeout=True))
+    group = connected(world.subgroup([0, 1], "impatient", timeout=60, abort_on_timeout=True))
     if group.rank == 1:
         return until("freed")
     group.timeout = 1
@@ -107,5 +107,6 @@ def groups_in_another_order(world):
 if __name__ == "__main__":
     set_up()
     with rankwatch.init("torch") as world:
-        globals()[sys.argv[1]](world)
-    os.write(1, b"done\n")
+        for scenario in sys.argv[1:]:
+            globals()[scenario](world)
+            os.write(1, f"done: {scenario}\n".encode())
