@@ -8,10 +8,8 @@ from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
 
-from rankwatch import ANY, CommTask, State, tools
+from rankwatch import ANY, Channel, CommTask, RankState, Snapshot, State, tools
 from rankwatch.backend import OPS, REDUCE_OPS, REDUCING
-from rankwatch.snapshot import RankState, Snapshot
-from rankwatch.task import Channel
 from rankwatch.text import ranks
 from rankwatch_bench.collectives import WIDTHS
 from rankwatch_bench.errors import BadInput

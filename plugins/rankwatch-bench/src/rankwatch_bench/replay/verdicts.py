@@ -7,11 +7,8 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import PurePath
 
-from rankwatch import ANY, CommTask, GroupInfo, State, Verdict, tools
-from rankwatch.snapshot import Head, RankState, Snapshot
-from rankwatch.task import Channel
+from rankwatch import ANY, CallRow, Channel, CommTask, GroupInfo, Head, RankState, Snapshot, State, Verdict, tools
 from rankwatch.text import ranks
-from rankwatch.verdict import CallRow
 from rankwatch_bench.replay.simulation import SharedCall, Simulation, TracedChannel
 from rankwatch_bench.replay.trace import WORLD, TracedGroup
 
