@@ -1,6 +1,6 @@
-"""What the judge needs for a large job, beside a tenth of it; and what each node asks of the shared folder.
+"""What the leader needs for a large job, beside a tenth of it; and what each node asks of the shared folder.
 
-The ranks' states are simulated. The summaries, parcels, files, judge and reports are the real ones.
+The ranks' states are simulated. The heartbeats, dumps, files, leader and reports are the real ones.
 """
 
 import multiprocessing
@@ -18,13 +18,16 @@ from cluster_files import write_run
 from cluster_simulation import SCENARIOS, simulate
 
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch.cluster import messages, triage
-from rankwatch.watch.cluster.attempts import SharedWorlds
+from rankwatch.watch.cluster import digests, messages
 from rankwatch.watch.cluster.collector import Collector
-from rankwatch.watch.cluster.judge import Judge
+from rankwatch.watch.cluster.leader import Leader
 from rankwatch.watch.cluster.shared_folder import SharedFolder
+from rankwatch.watch.cluster.worlds import ClusterWorlds
 from rankwatch.watch.storage.archive import Archive
 from rankwatch.watch.storage.folder import Run
+from rankwatch.watch.timings import WatchTimings
+
+TIMINGS = WatchTimings()
 
 SIZES = (1_664, 16_384)
 FAULTS = ("skip_dp", "mismatch_default", "killed_all_fail", "stalled_chains", "order_device", "transport", "busy")
@@ -45,32 +48,33 @@ def prepare(folder: Path, scenario: str, size: int) -> float:
 def judge(folder: Path, now: float, scenario: str) -> tuple[float, float, float]:
     """Seconds from the first file to the verdict, and on to its stored reports; and the peak in MB."""
     plugins = Plugins(TOOLS, sys.exit).load()
-    archive = Archive(folder, Run(), plugins, sys.exit)
+    archive = Archive(folder, Run(), plugins, sys.exit, TIMINGS)
     began = time.perf_counter()
-    judge = Judge(messages.Ruling(), archive, plugins, 60.0, print)
-    judge.consider(Collector(SharedFolder(folder / "exchange"), 1).collect(now), now, 10.0, last=True)
+    leader = Leader(messages.Decision(), archive, plugins, 60.0, TIMINGS, print)
+    leader.update(Collector(SharedFolder(folder / "exchange"), 1, TIMINGS).collect(now), now, 10.0, last=True)
     judged = time.perf_counter()
     archive.begin(is_new_run=True)
     archive.drain()
-    assert SCENARIOS[scenario].is_met_by(judge.verdict), judge.verdict.summary
+    assert SCENARIOS[scenario].is_met_by(leader.verdict), leader.verdict.summary
     return judged - began, time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def traffic(folder: Path, now: float) -> str:
-    collector, worlds = Collector(SharedFolder(folder / "exchange"), 1), SharedWorlds()
-    worlds.sort(collector.collect(now))
+    collector, worlds = Collector(SharedFolder(folder / "exchange"), 1, TIMINGS), ClusterWorlds()
+    worlds.place(collector.collect(now))
     began = time.process_time()
     nodes = collector.collect(now)
-    worlds.sort(nodes)
-    triage.disagreement((node.summary.parts[0] for node in nodes), ())
-    period, cost = messages.period(len(nodes)), time.process_time() - began
-    summary, parcel = (
+    worlds.place(nodes)
+    digests.disagreement((node.heartbeat.parts[0] for node in nodes), ())
+    period, cost = TIMINGS.heartbeat_period_of(len(nodes)), time.process_time() - began
+    heartbeat, dump = (
         sum(path.stat().st_size for path in (folder / "exchange" / "1" / kind).iterdir()) / len(nodes)
         for kind in ("nodes", "parcels")
     )
     return (
-        f"{len(nodes):,} nodes, each {period:.1f} s: a summary of {summary:,.0f} B, or {summary / period:,.0f} B/s;"
-        f" a parcel is {parcel:,.0f} B; the judge of a healthy job uses {cost / period:.0%} of a core"
+        f"{len(nodes):,} nodes, each {period:.1f} s: a heartbeat of {heartbeat:,.0f} B,"
+        f" or {heartbeat / period:,.0f} B/s; a dump is {dump:,.0f} B;"
+        f" the leader of a healthy job uses {cost / period:.0%} of a core"
     )
 
 

@@ -2,14 +2,16 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 from random import Random
 
 import pytest
-from watched import rankwatch
+import watched
 
+from rankwatch.cli.main import main
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch.storage import stored
+from rankwatch.watch import analysis
 from rankwatch.watch.storage.folder import LARGEST, UnreadableError
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
@@ -27,39 +29,57 @@ def run(tmp_path):
     return unpack(next(sample for sample in SAMPLES if sample.name == "format-1-skipped.tar.xz"), tmp_path)
 
 
+@pytest.fixture
+def analyze(capfd, monkeypatch):
+    """Runs the command in this process, which saves a start of Python each time."""
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["rankwatch", "analyze", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capfd.readouterr())
+
+    return call
+
+
 def journal_of(run, rank):
     members = json.loads((run / "attempts/1/evidence.json").read_text())["members"]
     return run / "attempts/1" / members[rank]["journal"]
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
-def test_stored_run_gives_the_verdict_it_was_stored_with(tmp_path, sample):
+def test_stored_run_gives_the_verdict_it_was_stored_with(analyze, tmp_path, sample):
     run = unpack(sample, tmp_path)
     then = json.loads((run / "verdict.json").read_text())
     (run / "verdict.json").unlink()
-    done = rankwatch("analyze", run, "--json")
+    done = analyze(run, "--json")
     now = json.loads(done.stdout)
     assert {name: now[name] for name in CONTRACT} == {name: then[name] for name in CONTRACT}
     assert then.keys() <= now.keys() and now["notes"] == then["notes"]
     assert done.returncode == (0 if then["cause"] == "none" else 3)
 
 
-def test_report_page_is_written_on_request_and_names_its_run_folder(run):
-    assert rankwatch("analyze", run, "--html", run / "report.html").returncode == 3
+def test_command_says_the_same_in_a_process_of_its_own(analyze, run):
+    here, there = analyze(run), watched.rankwatch("analyze", run)
+    assert (there.returncode, there.stdout, there.stderr) == (3, here.stdout, "")
+
+
+def test_report_page_is_written_on_request_and_names_its_run_folder(analyze, run):
+    assert analyze(run, "--html", run / "report.html").returncode == 3
     assert "rank 1 skipped a collective" in (run / "report.html").read_text()
-    assert rankwatch("analyze", run / "report.html").returncode == 3
-    assert "No such file" in rankwatch("analyze", run, "--html", run / "absent" / "page").stderr
+    assert analyze(run / "report.html").returncode == 3
+    assert "No such file" in analyze(run, "--html", run / "absent" / "page").stderr
 
 
-def test_stored_labels_are_shown_again(tmp_path):
+def test_stored_labels_are_shown_again(analyze, tmp_path):
     run = unpack(next(sample for sample in SAMPLES if sample.name == "format-2-mismatch.tar.xz"), tmp_path)
-    rows = json.loads(rankwatch("analyze", run, "--json").stdout)["calls"]
+    rows = json.loads(analyze(run, "--json").stdout)["calls"]
     assert [row["labels"] for row in rows] == [{"step": 4, "phase": "exchange"}] * 2
 
 
 @pytest.mark.parametrize("inside", ["", "verdict.json", "report-1.txt", "attempts/1", "attempts/1/evidence.json"])
-def test_any_part_of_the_folder_shows_the_source_though_the_job_is_gone(run, inside):
-    done = rankwatch("analyze", run / inside)
+def test_any_part_of_the_folder_shows_the_source_though_the_job_is_gone(analyze, run, inside):
+    done = analyze(run / inside)
     assert done.returncode == 3 and "| if loss.isfinite():" in done.stdout
 
 
@@ -72,18 +92,18 @@ def test_any_part_of_the_folder_shows_the_source_though_the_job_is_gone(run, ins
     ],
     ids=["crlf", "bom", "utf-16"],
 )
-def test_resaved_json_gives_the_same_verdict(run, resave):
-    before = rankwatch("analyze", run).stdout
+def test_resaved_json_gives_the_same_verdict(analyze, run, resave):
+    before = analyze(run).stdout
     for path in run.rglob("*.json"):
         path.write_bytes(resave(path.read_text()))
-    assert rankwatch("analyze", run).stdout == before
+    assert analyze(run).stdout == before
 
 
-def test_white_space_around_notes_is_no_damage(run):
-    before = rankwatch("analyze", run).stdout
+def test_white_space_around_notes_is_no_damage(analyze, run):
+    before = analyze(run).stdout
     for path in run.rglob("*.notes"):
         path.write_bytes(path.read_bytes().replace(b"\n", b" \r\n\n"))
-    assert rankwatch("analyze", run).stdout == before
+    assert analyze(run).stdout == before
 
 
 @pytest.mark.parametrize("suffix", [".ring", ".notes"])
@@ -97,10 +117,10 @@ def test_white_space_around_notes_is_no_damage(run):
     ],
     ids=["truncated", "empty", "noise", "missing"],
 )
-def test_damaged_journal_is_named_and_the_rest_is_used(run, suffix, damage):
+def test_damaged_journal_is_named_and_the_rest_is_used(analyze, run, suffix, damage):
     path = journal_of(run, 2).with_suffix(suffix)
     damage(path)
-    verdict = json.loads(rankwatch("analyze", run, "--json").stdout)
+    verdict = json.loads(analyze(run, "--json").stdout)
     assert verdict["cause"] == "skipped" and 1 in verdict["culprits"] and 2 not in verdict["culprits"]
     assert any(path.name in note for note in verdict["notes"])
 
@@ -114,7 +134,7 @@ def test_damage_to_a_healthy_run_blames_no_one(tmp_path, seed):
     place = random.choice([place for place, byte in enumerate(data) if byte])
     data[place : random.choice([place + 1, len(data)])] = bytes([data[place] ^ 0x40])
     path.write_bytes(data)
-    verdict = stored.analyze(run, Plugins(TOOLS, warnings.append).load())
+    verdict = analysis.analyze(run, Plugins(TOOLS, warnings.append).load())
     assert (verdict.cause, warnings) == ("none", [])
 
 
@@ -128,9 +148,9 @@ def test_damage_to_a_healthy_run_blames_no_one(tmp_path, seed):
     ],
     ids=["empty", "wrong type", "newer", "nested"],
 )
-def test_unreadable_evidence_gets_one_line(run, text, words):
+def test_unreadable_evidence_gets_one_line(analyze, run, text, words):
     (run / "attempts/1/evidence.json").write_text(text)
-    done = rankwatch("analyze", run)
+    done = analyze(run)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and "evidence.json" in line and words in line
 
@@ -139,14 +159,14 @@ def test_oversized_file_is_refused_unread(run):
     with open(run / "run.json", "r+b") as file:
         file.truncate(LARGEST + 1)
     with pytest.raises(UnreadableError, match="larger than 64 MB"):
-        stored.analyze(run, Plugins(TOOLS, pytest.fail))
+        analysis.analyze(run, Plugins(TOOLS, pytest.fail))
 
 
 @pytest.mark.parametrize(
     ("path", "words"), [("absent", "does not exist"), ("", "holds no rank"), ("job.log", "not part of a run folder")]
 )
-def test_path_that_is_no_run_gets_one_line(tmp_path, path, words):
+def test_path_that_is_no_run_gets_one_line(analyze, tmp_path, path, words):
     (tmp_path / "job.log").touch()
-    done = rankwatch("analyze", tmp_path / path)
+    done = analyze(tmp_path / path)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and words in line

@@ -9,7 +9,7 @@ import toys
 from watched import KILL, environment, rankwatch, watch
 
 from rankwatch import Bookmark, Call, Explanation, RankState, Snapshot, Verdict, hookimpl
-from rankwatch.diagnose.engine import judge
+from rankwatch.diagnose.engine import leader
 from rankwatch.diagnose.wait_graph import idle_for
 from rankwatch.journal import layout, questions
 from rankwatch.journal.reader import JournalReader
@@ -17,7 +17,7 @@ from rankwatch.plugins import IN_RANKS, TOOLS, Plugins
 from rankwatch.record import Recorder
 from rankwatch.report import terminal
 from rankwatch.report.html import page
-from rankwatch.watch.cluster.detail import Detail, Packer, Unpacker
+from rankwatch.watch.cluster.dump_codec import DumpContent, DumpDecoder, DumpEncoder
 
 EXPLAINER = """
 @hookimpl
@@ -96,8 +96,8 @@ def test_torn_bookmark_is_none(recorder, reader):
 
 def test_bookmarks_travel_between_watchers_and_a_move_is_progress():
     mark = Bookmark("topic", "plan", (1, 5, 9), (3, -1), 7.0)
-    sent = Packer().pack(Detail([RankState(1, bookmark=mark), RankState(2)]))
-    first, second = Unpacker().unpack(sent, 2.0).states
+    sent = DumpEncoder().encode(DumpContent([RankState(1, bookmark=mark), RankState(2)]))
+    first, second = DumpDecoder().decode(sent, 2.0).states
     assert (first.bookmark, second.bookmark) == (replace(mark, moved_at=9.0), None)
     assert [idle_for(Snapshot(3, {}, now=10.0), state) for state in (first, second)] == [1.0, 10.0]
 
@@ -120,7 +120,7 @@ def test_explanation_that_cannot_be_shown_costs_only_itself(fields):
         ("rankwatch_explain", lambda self: Explanation("topic", **fields)),
     ):
         plugins.register(type("Plugin", (), {"RANKWATCH_API": 1, hook: hookimpl(function)})(), hook)
-    assert judge(Snapshot(1, {}), plugins).summary == "a fault" and len(warnings) == 1
+    assert leader(Snapshot(1, {}), plugins).summary == "a fault" and len(warnings) == 1
 
 
 def test_explanations_text_stays_text_and_reaches_a_rank_that_asks():

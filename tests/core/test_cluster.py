@@ -5,6 +5,7 @@ import shutil
 import sys
 import textwrap
 
+import hasty
 import pytest
 import toys
 from nodes import Nodes
@@ -35,10 +36,10 @@ def test_fault_on_another_node_ends_the_job_on_all_and_each_says_why(nodes):
     start(nodes, HANGS, *KILL)
     assert nodes.wait() == [3, 3]
     nodes.assert_verdict("skipped", [3])
-    judge, other = nodes.runs
-    assert nodes.line.endswith("# !") and "Cause: skipped" in judge.err
+    leader, other = nodes.runs
+    assert nodes.line.endswith("# !") and "Cause: skipped" in leader.err
     assert set(other.err.splitlines()) == {f"rankwatch: {nodes.verdict['summary']}"}
-    assert not judge.leftovers and not other.leftovers
+    assert not leader.leftovers and not other.leftovers
 
 
 def test_a_wrapper_for_each_rank_and_an_earlier_run_in_the_folder(nodes):
@@ -55,9 +56,8 @@ def test_a_wrapper_for_each_rank_and_an_earlier_run_in_the_folder(nodes):
     assert json.loads(rankwatch("analyze", nodes.folder / "attempts" / "1", "--json").stdout) == first
 
 
-@pytest.mark.slow
 def test_stalled_rank_on_another_node_gets_its_stack(nodes):
-    start(nodes, toys.STALLS.replace("== 1", "== 2"), "--stall-after", 2, *KILL)
+    start(nodes, toys.STALLS.replace("== 1", "== 2"), "--stall-after", 1, *KILL)
     assert nodes.wait() == [3, 3]
     nodes.assert_verdict("stalled", [2], proven=False)
     assert nodes.line.endswith("# !")
@@ -69,7 +69,6 @@ def test_node_whose_ranks_fail_before_they_join_is_named(nodes):
     assert (nodes.verdict["cause"], nodes.verdict["culprits"]) == ("died", [2]) and nodes.line.endswith("# !")
 
 
-@pytest.mark.slow
 def test_calls_that_differ_between_nodes_are_found_though_no_rank_waits(nodes):
     body = """
     toy._meet = lambda what: time.sleep(0.002)
@@ -82,10 +81,10 @@ def test_calls_that_differ_between_nodes_are_found_though_no_rank_waits(nodes):
     assert nodes.line.endswith("# !")
 
 
-@pytest.mark.slow
 def test_node_that_alone_is_told_to_end_is_named(nodes):
-    start(nodes, "print('ready', flush=True)\nwhile True:\n    toy.collective('barrier'); time.sleep(0.02)", *KILL)
-    until(lambda: nodes.board.watchers == 2 and all("ready" in run.out for run in nodes.runs), "start")
+    body = "print('ready', flush=True)\nwhile True:\n    toy.collective('barrier'); time.sleep(0.02)"
+    start(nodes, body, *KILL, watcher=hasty.command(signal_spread=0.5, death_grace=0.5))
+    until(lambda: nodes.leader_state.watchers == 2 and all("ready" in run.out for run in nodes.runs), "start")
     for process in nodes.runs[1].processes():
         process.terminate()
     assert nodes.wait() == [3, 143]
@@ -103,18 +102,18 @@ def test_exception_that_a_framework_catches_is_seen_inside_the_with_block_of_att
     except ZeroDivisionError:
         time.sleep(600)
     """
-    start(nodes, body, *KILL)
+    start(nodes, body, *KILL, watcher=hasty.command(death_grace=0.5))
     assert nodes.wait() == [3, 3]
     nodes.assert_verdict("died", [2])
     assert nodes.line.endswith("# !")
 
 
-@pytest.mark.slow
-def test_judge_that_is_killed_alone_blames_no_one_and_another_takes_over(nodes):
-    start(nodes, PAUSE + toys.HEALTHY + HANGS, "--stall-after", 1, *KILL, layout=("0", "1 2", "3"))
-    until(lambda: nodes.board.watchers == 3 and all("ready" in run.out for run in nodes.runs), "start")
+def test_leader_that_is_killed_alone_blames_no_one_and_another_takes_over(nodes):
+    watcher = hasty.command(silent_after=1.5, provisional_grace=1)
+    start(nodes, PAUSE + toys.HEALTHY + HANGS, "--stall-after", 1, *KILL, layout=("0", "1 2", "3"), watcher=watcher)
+    until(lambda: nodes.leader_state.watchers == 3 and all("ready" in run.out for run in nodes.runs), "start")
     nodes.runs[0].process.kill()
-    until(lambda: nodes.board.term > 1, "new judge")
+    until(lambda: nodes.leader_state.term > 1, "new leader")
     assert nodes.verdict is None
     (nodes.scratch / "go").touch()
     assert nodes.wait()[1:] == [3, 3]
@@ -133,23 +132,24 @@ def test_node_that_ends_first_has_a_verdict_and_the_last_makes_it_final(nodes):
 
 def test_job_that_ends_before_the_second_watcher_has_joined_is_still_one_job(nodes):
     late = """
-import time, rankwatch.cli.main as main
-from rankwatch.watch.cluster.membership import Membership
-Membership.join = lambda *args, join=Membership.join: time.sleep(1) or join(*args)
-main.main()
+import time
+from rankwatch.watch.cluster.election import LeaderElection
+LeaderElection.join = lambda *args, join=LeaderElection.join: time.sleep(1) or join(*args)
 """
     start(nodes, toys.HEALTHY, layout=BY_NODE[:1])
-    start(nodes, toys.HEALTHY, layout=BY_NODE[1:], watcher=[sys.executable, "-c", late])
+    start(nodes, toys.HEALTHY, layout=BY_NODE[1:], watcher=hasty.command(before=late))
     assert nodes.wait() == [0, 0]
     nodes.assert_verdict("none", [], proven=False)
 
 
 def test_top_shows_each_rank_and_names_the_files_that_it_passes_over(nodes):
     start(nodes, "import rankwatch; rankwatch.label(phase='\\x1b[2J')\n" + toys.STALLS)
-    summaries = until(lambda: nodes.board.watchers == 2 and nodes.folder / "exchange" / "1" / "nodes", "summaries")
-    (summaries / "half").write_bytes(next(summaries.glob("[!.]*")).read_bytes()[:20])
-    (summaries / "for\x1beign").write_text("{}")
-    with open(summaries / "huge", "wb") as file:
+    heartbeats = until(
+        lambda: nodes.leader_state.watchers == 2 and nodes.folder / "exchange" / "1" / "nodes", "heartbeats"
+    )
+    (heartbeats / "half").write_bytes(next(heartbeats.glob("[!.]*")).read_bytes()[:20])
+    (heartbeats / "for\x1beign").write_text("{}")
+    with open(heartbeats / "huge", "wb") as file:
         file.truncate(1 << 30)
     shown = until(
         lambda: (text := rankwatch("top", nodes.folder).stdout).count("all_reduce") == 3 and "running" in text and text,
@@ -176,7 +176,7 @@ def test_top_on_a_folder_that_is_no_run(tmp_path):
 
 def test_folder_that_vanishes_is_made_again(nodes):
     start(nodes, PAUSE + HANGS, *KILL)
-    until(lambda: nodes.board.watchers == 2, "start")
+    until(lambda: nodes.leader_state.watchers == 2, "start")
     nodes.folder.rename(nodes.scratch / "gone")
     shutil.rmtree(nodes.scratch / "gone")
     (nodes.scratch / "go").touch()
@@ -184,25 +184,22 @@ def test_folder_that_vanishes_is_made_again(nodes):
     nodes.assert_verdict("skipped", [3])
 
 
-@pytest.mark.slow
 def test_folder_that_stalls_holds_up_neither_the_job_nor_its_status(nodes):
     stall = """
-import os, sys, time, rankwatch.cli.main as main
+import os, sys, time
 def audit(event, arguments):
     if event in ("open", "os.mkdir", "os.listdir") and "/run/" in str(arguments[0]) and os.path.exists("go"):
         time.sleep(600)
 sys.addaudithook(audit)
-main.main()
 """
-    start(nodes, PAUSE + toys.HEALTHY, watcher=[sys.executable, "-c", stall])
-    until(lambda: nodes.board.watchers == 2, "start")
+    start(nodes, PAUSE + toys.HEALTHY, watcher=hasty.command(before=stall, exchange_timeout=1, folder_timeout=1))
+    until(lambda: nodes.leader_state.watchers == 2, "start")
     (nodes.scratch / "go").touch()
     assert nodes.wait() == [0, 0]
     for run in nodes.runs:
         assert run.out.count("done") == 2 and len(run.warnings) == 1 and "does not answer" in run.warnings[0]
 
 
-@pytest.mark.slow
 def test_exchange_that_shows_changes_late_gives_the_same_verdict(nodes):
     source = """
     import time

@@ -9,44 +9,53 @@ from cluster_simulation import SCENARIOS, simulate
 from simulation import RULES
 
 from rankwatch import Ending, Raised
-from rankwatch.watch.cluster import messages
+from rankwatch.watch import analysis
+from rankwatch.watch.cluster import codec, messages
 from rankwatch.watch.cluster.collector import Collector
-from rankwatch.watch.cluster.detail import Detail, Packer, Unpacker
-from rankwatch.watch.cluster.judge import Judge
+from rankwatch.watch.cluster.dump_codec import DumpContent, DumpDecoder, DumpEncoder
+from rankwatch.watch.cluster.leader import Leader
 from rankwatch.watch.cluster.shared_folder import SharedFolder
-from rankwatch.watch.storage import stored
 from rankwatch.watch.storage.archive import Archive
 from rankwatch.watch.storage.folder import Run, UnreadableError
+from rankwatch.watch.timings import WatchTimings
+
+TIMINGS = WatchTimings()
 
 
 def judged(folder, now):
-    archive, collector = Archive(folder, Run(), RULES, pytest.fail), Collector(SharedFolder(folder / "exchange"), 1)
+    archive, collector = (
+        Archive(folder, Run(), RULES, pytest.fail, TIMINGS),
+        Collector(SharedFolder(folder / "exchange"), 1, TIMINGS),
+    )
     archive.begin(is_new_run=True)
-    judge = Judge(messages.Ruling(), archive, RULES, 60.0, pytest.fail)
-    judge.consider(collector.collect(now), now, 10.0, collector.damage, last=True)
+    leader = Leader(messages.Decision(), archive, RULES, 60.0, TIMINGS, pytest.fail)
+    leader.update(collector.collect(now), now, 10.0, collector.damage, last=True)
     archive.drain()
-    return judge.verdict
+    return leader.verdict
 
 
 @pytest.mark.parametrize("scenario", ["busy", "skip_dp", "killed_all_abort", "stalled_chains", "order_device", "ring"])
-def test_judge_and_analyze_reach_the_verdict_from_the_nodes_files(tmp_path, scenario):
+def test_leader_and_analyze_reach_the_verdict_from_the_nodes_files(tmp_path, scenario):
     snapshot = simulate(scenario, 64)
     write_run(tmp_path, snapshot)
     verdict = judged(tmp_path, snapshot.now)
     assert SCENARIOS[scenario].is_met_by(verdict) and verdict.coverage.seen == 64
-    assert stored.analyze(tmp_path, RULES) == replace(verdict, attempt="1")
+    assert analysis.analyze(tmp_path, RULES) == replace(verdict, attempt="1")
 
 
 @pytest.mark.parametrize("scenario", ["mismatch_device", "uneven_splits", "killed_all_fail", "stalled_default"])
 def test_states_arrive_as_they_were_sent(scenario):
     states = list(simulate(scenario, 48).ranks.values())
-    arrived = Unpacker().unpack(Packer().pack(Detail(states)), 0.0).states
+    arrived = DumpDecoder().decode(DumpEncoder().encode(DumpContent(states)), 0.0).states
     assert [vars(replace(state, timings=None)) for state in arrived] == [vars(replace(state)) for state in states]
 
 
 def test_text_that_is_no_utf8_arrives_escaped():
     state = replace(simulate("busy", 48).ranks[0], ending=Ending(1.0, 1, raised=Raised("OSError", "caf\udce9")))
-    assert Unpacker().unpack(Packer().pack(Detail([state])), 2.0).states[0].ending.raised.message == r"caf\udce9"
+    assert (
+        DumpDecoder().decode(DumpEncoder().encode(DumpContent([state])), 2.0).states[0].ending.raised.message
+        == r"caf\udce9"
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -60,15 +69,15 @@ def test_damaged_files_of_a_healthy_job_are_named_and_blame_no_one(tmp_path, see
     assert (verdict.cause, verdict.coverage.seen) == ("none", 56) and path.name in verdict.notes[0]
 
 
-def test_stored_testimony_that_is_cut_short_gets_one_line(tmp_path):
+def test_stored_evidence_that_is_cut_short_gets_one_line(tmp_path):
     write_run(tmp_path, snapshot := simulate("skip_dp", 48))
     judged(tmp_path, snapshot.now)
     path = tmp_path / "attempts" / "1" / "nodes.bin"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UnreadableError, match=r"nodes\.bin is cut short"):
-        stored.analyze(tmp_path, RULES)
+        analysis.analyze(tmp_path, RULES)
 
 
 def test_message_that_unpacks_past_the_limit_is_refused():
-    with pytest.raises(messages.Damaged, match="larger than 16 MB"):
-        messages.decode(messages.encode(bytes(messages.LARGEST + 1)), bytes)
+    with pytest.raises(codec.DamagedMessage, match="larger than 16 MB"):
+        codec.decode(codec.encode(bytes(codec.LARGEST + 1)), bytes)

@@ -18,7 +18,7 @@ signal.signal(signal.SIGTERM, lambda *_: told.append(1))
 print("ready", flush=True)
 while not told:
     time.sleep(0.01)
-time.sleep(2.5)
+time.sleep(1)
 print("saved", flush=True)
 """
 RUNS_UNTIL_TOLD = """
@@ -31,7 +31,7 @@ print("done", flush=True)
 
 def test_last_checkpoint_outlives_the_shell_that_a_signal_ends(tmp_path):
     script = f"{shlex.join(toys.job(tmp_path, SAVES_WHEN_TOLD))}; echo finished"
-    with Run(tmp_path, ["sh", "-c", script], env=toys.env()) as run:
+    with Run(tmp_path, ["sh", "-c", script], env=toys.env(), watcher=hasty.command(signal_spread=0.3)) as run:
         until(lambda: run.out.count("ready") == 3, "ranks")
         time.sleep(0.8)  # for the watcher to see them
         os.killpg(run.process.pid, signal.SIGTERM)
@@ -82,16 +82,14 @@ def test_cancelling_a_hung_job_keeps_its_verdict(tmp_path):
 
 def test_stall_is_looked_into_without_a_signal(tmp_path):
     """Where py-spy is denied, and the rank holds the GIL."""
-    denied = "import rankwatch.watch.stacks as s, rankwatch.cli.main as m; s._spy = lambda pid: (); m.main()"
+    denied = hasty.command(before=hasty.WITHOUT_PY_SPY)
     body = """
         signal.signal(signal.SIGURG, lambda *_: print("signalled"))
         if toy.rank == 1:
             __import__("ctypes").PyDLL(None).sleep(4)
         toy.collective("barrier")
     """
-    run = watch(
-        tmp_path, toys.job(tmp_path, body), "--stall-after", 1, env=toys.env(), watcher=[sys.executable, "-c", denied]
-    )
+    run = watch(tmp_path, toys.job(tmp_path, body), "--stall-after", 1, env=toys.env(), watcher=denied)
     assert "Cause: stalled" in run.err and (run.status, run.out) == (0, "")
 
 

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import hasty
 import pytest
 import toys
 from watched import KILL, Run, assert_fault, assert_healthy, rankwatch, watch
@@ -140,17 +141,18 @@ def test_earlier_run_in_the_folder_is_neither_mixed_in_nor_lost(tmp_path):
 
 def test_unproven_verdict_ends_no_job_without_kill_after(tmp_path):
     command = toys.job(tmp_path, toys.STALLS)
-    with Run(tmp_path, command, "--stall-after", 1, "--on-fault", "kill", env=toys.env()) as run:
+    eager = hasty.command(kill_grace=0, provisional_grace=0, death_grace=0, restart_grace=0)
+    with Run(tmp_path, command, "--stall-after", 1, "--on-fault", "kill", env=toys.env(), watcher=eager) as run:
         run.wait_for("Cause: stalled, not proven")
         with pytest.raises(subprocess.TimeoutExpired):
-            run.process.wait(4)
+            run.process.wait(1)
 
 
 @pytest.mark.parametrize("stall", ["time.sleep(600)", "__import__('ctypes').PyDLL(None).sleep(600)"])
 def test_stack_is_read_where_py_spy_is_denied(tmp_path, stall):
-    denied = "import rankwatch.watch.stacks as s, rankwatch.cli.main as m; s._spy = lambda pid: (); m.main()"
+    denied = hasty.command(before=hasty.WITHOUT_PY_SPY)
     command = toys.job(tmp_path, toys.STALLS.replace("time.sleep(600)", stall))
-    run = watch(tmp_path, command, "--stall-after", 1, *KILL, env=toys.env(), watcher=[sys.executable, "-c", denied])
+    run = watch(tmp_path, command, "--stall-after", 1, *KILL, env=toys.env(), watcher=denied)
     assert_fault(run, "stalled", [1], proven=False)
 
 

@@ -1,12 +1,14 @@
 """Ctrl-C and SIGTERM reach the job once, leave no process behind, and leave a verdict."""
 
 import os
+import re
 import signal
 import time
 
+import hasty
 import pytest
 import toys
-from watched import Run
+from watched import Run, until
 
 COUNTS_SIGNALS = """
 got = []
@@ -39,11 +41,11 @@ def test_interrupted_hang_leaves_its_verdict_and_no_process(tmp_path, send, numb
         assert (run.verdict["cause"], run.verdict["culprits"], run.verdict["final"]) == ("skipped", [1], True)
 
 
-@pytest.mark.slow
 def test_ctrl_c_before_stall_after_names_the_rank_that_was_waited_for(tmp_path):
-    with Run(tmp_path, toys.job(tmp_path, f"print('ready', flush=True){toys.STALLS}"), env=toys.env()) as run:
-        run.wait_for("ready")
-        time.sleep(6)
+    log, watcher = tmp_path / "log", hasty.command(suspect_after=1.0)
+    env = toys.env(RANKWATCH_DEBUG_LOG=str(log))
+    with Run(tmp_path, toys.job(tmp_path, toys.STALLS), env=env, watcher=watcher) as run:
+        until(lambda: log.exists() and re.search("suspected: rank 1 .* in all_reduce", log.read_text()), "suspicion")
         os.killpg(run.process.pid, signal.SIGINT)
         assert (run.wait().verdict["cause"], run.verdict["culprits"]) == ("stalled", [1])
         assert run.lines[0].endswith("# !")
@@ -57,9 +59,8 @@ def test_ctrl_c_on_a_healthy_job_blames_no_one(tmp_path):
         assert (run.wait().status, run.verdict["cause"], run.leftovers) == (130, "none", [])
 
 
-@pytest.mark.slow
 def test_stopping_and_resuming_the_whole_job_is_no_stall(tmp_path):
-    body = "print('ready', flush=True)\nfor _ in range(12):\n    time.sleep(toy.rank / 10); toy.collective('barrier')"
+    body = "print('ready', flush=True)\nfor _ in range(6):\n    time.sleep(toy.rank / 10); toy.collective('barrier')"
     with Run(tmp_path, toys.job(tmp_path, body), "--stall-after", 2, env=toys.env()) as run:
         run.wait_for("ready")
         os.killpg(run.process.pid, signal.SIGSTOP)

@@ -13,7 +13,7 @@ from rankwatch.diagnose.rules import unknown
 from rankwatch.record import cuda
 from rankwatch.tools import judge
 from rankwatch.watch.cluster import excerpts
-from rankwatch.watch.cluster.detail import Packer, Unpacker
+from rankwatch.watch.cluster.dump_codec import DumpDecoder, DumpEncoder
 
 pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 8))))
 
@@ -44,7 +44,7 @@ class Case:
     def verdict_by_the_clock(self):
         """It must be the same from what other nodes' watchers would send."""
         verdict, snapshot = self.simulation.wait(STALL_AFTER), self.simulation.finding().snapshot
-        sent = Unpacker().unpack(Packer().pack(excerpts.detail(snapshot, (), timed=False)), 0.0).states
+        sent = DumpDecoder().decode(DumpEncoder().encode(excerpts.dump_content(snapshot, (), timed=False)), 0.0).states
         judged = judge(replace(snapshot, ranks={state.rank: state for state in sent}))
         assert (judged.cause, judged.culprits, judged.proven) == (verdict.cause, verdict.culprits, verdict.proven)
         return verdict

@@ -9,9 +9,10 @@ import uuid
 from pathlib import Path
 
 import pytest
-from watched import HASTY, Run, rankwatch, until
+from watched import HASTY, Run, until
 
-from rankwatch.watch.cluster import messages
+from rankwatch import tools
+from rankwatch.watch.cluster.exchange import latest_run, read_leader_state
 from rankwatch.watch.cluster.shared_folder import SharedFolder
 
 
@@ -21,21 +22,21 @@ class Nodes(contextlib.ExitStack):
         self.scratch, self.folder, self.runs = scratch, scratch / "run", []
 
     def start(self, command, *flags, **options):
-        """The first to start is the judge."""
+        """The first to start is the leader."""
         scratch = self.scratch / f"node-{uuid.uuid4().hex[:6]}"
         scratch.mkdir()
         self.runs.append(self.enter_context(Run(scratch, command, *flags, shared=self.scratch, **options)))
         if len(self.runs) == 1:
-            until(lambda: self.board and not self.board.is_closed, "board")
+            until(lambda: self.leader_state and not self.leader_state.is_closed, "leader")
         return self.runs[-1]
 
     def wait(self):
         return [run.wait().status for run in self.runs]
 
     @property
-    def board(self):
+    def leader_state(self):
         exchange = SharedFolder(self.folder / "exchange")
-        return messages.read(exchange, f"{messages.latest_run(exchange)}/board", messages.Board)
+        return read_leader_state(exchange, latest_run(exchange))
 
     @property
     def verdict(self):
@@ -46,7 +47,7 @@ class Nodes(contextlib.ExitStack):
         verdict = self.verdict
         assert (verdict["cause"], verdict["culprits"], verdict["proven"]) == (cause, culprits, proven)
         assert verdict["final"] and verdict["coverage"]["seen"] == seen
-        assert json.loads(rankwatch("analyze", self.folder, "--json").stdout) == verdict
+        assert json.loads(tools.render_json(tools.examine(self.folder)[0])) == verdict
 
     @property
     def line(self):

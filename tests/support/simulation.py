@@ -8,7 +8,7 @@ from rankwatch.journal import spool
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import IN_RANKS, TOOLS, Plugins
 from rankwatch.record import Recorder, threads
-from rankwatch.watch.evidence import Evidence, Member, weigh
+from rankwatch.watch.evidence import Evidence, Member, judge_journals
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 _SOURCES = {"/job/train.py": "if rank == root:\n    call()\nelse:\n    call()\n" * 100}
@@ -162,7 +162,7 @@ class Simulation:
 
     def finding(self):
         evidence = Evidence(len(self.ranks), tuple(rank.seen for rank in self.ranks), self.now, STALL_AFTER)
-        return weigh(evidence, {rank.reader.name: rank.reader for rank in self.ranks}, _SOURCES, RULES)
+        return judge_journals(evidence, {rank.reader.name: rank.reader for rank in self.ranks}, _SOURCES, RULES)
 
     def wait(self, seconds):
         self.now += seconds

@@ -7,23 +7,24 @@ from collections.abc import Iterable
 
 
 class Exchange(ABC):
-    """Bytes under names such as `3/nodes/host-81f0`. Others may see a change late, and changes in any order.
+    """A store of bytes under names such as `3/nodes/host-81f0`, which all watchers of a job share.
 
-    Each method may raise OSError, or block. One thread calls them, which nothing else waits for.
+    Others may see a change late, and changes in any order. Each method may raise OSError, or block. One thread calls
+    them, which nothing else waits for.
     """
 
     @abstractmethod
     def put(self, name: str, data: bytes) -> None:
-        """Replace the whole of it."""
+        """Replace all that is stored under a name."""
 
     @abstractmethod
     def get(self, name: str, most: int) -> bytes | None:
-        """Its first `most` bytes, or None if there is no such name."""
+        """Return the first `most` bytes under a name, or None if there is no such name."""
 
     @abstractmethod
     def names(self, prefix: str) -> Iterable[str]:
-        """The parts that come next after a prefix, which is empty or ends in a slash."""
+        """Return the parts of names that come next after a prefix, which is empty or ends in a slash."""
 
     @abstractmethod
     def claim(self, name: str) -> bool:
-        """True for one caller only, ever."""
+        """Claim a name. It returns True for one caller only, ever."""

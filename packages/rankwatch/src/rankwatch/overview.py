@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Line(NamedTuple):
+class RankRow(NamedTuple):
+    """One rank's row in `rankwatch top`."""
+
     rank: int
     host: str
     status: str
@@ -16,12 +18,18 @@ class Line(NamedTuple):
     waited: float | None
     idle: float
     """Since its journal last changed."""
+    kind: str
+    """`call` without its group, root and peer, in which ranks that do the same differ."""
+    site: str
+    """`where` without its labels."""
 
 
 @dataclass(frozen=True)
 class Overview:
+    """All that `rankwatch top` shows at one instant."""
+
     size: int
-    lines: Sequence[Line]
+    lines: Sequence[RankRow]
     watchers: int
     verdict: str = ""
     notes: Sequence[str] = ()

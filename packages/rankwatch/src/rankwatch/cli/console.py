@@ -10,6 +10,7 @@ from rankwatch.text import printable
 
 
 def say(text: str) -> None:
+    """Write text to standard error, if that can be done."""
     with contextlib.suppress(OSError):
         os.write(2, text.encode(errors="backslashreplace"))  # one write, so that the job's output cannot split it
 
@@ -18,4 +19,5 @@ warn = spool.warn
 
 
 def error(message: str) -> None:
+    """Print an error in one line."""
     say(f"rankwatch: error: {printable(message)}\n")

@@ -8,13 +8,13 @@ import click
 
 from rankwatch.cli import console
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch.timings import Timings
+from rankwatch.watch.timings import WatchTimings
 
 TIMINGS = "rankwatch.timings"
 """The key of the watcher's timings in click's `Context.meta`."""
 
 
-def _group(timings: Timings) -> click.Group:
+def _group(timings: WatchTimings) -> click.Group:
     @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
     @click.version_option(package_name="rankwatch")
     @click.pass_context
@@ -27,9 +27,9 @@ def _group(timings: Timings) -> click.Group:
     return rankwatch
 
 
-def main(timings: Timings | None = None) -> None:
+def main(timings: WatchTimings | None = None) -> None:
     """Run the command line, and exit with its status. `timings` replaces the watcher's usual periods and graces."""
-    group, plugins = _group(timings or Timings()), Plugins(TOOLS, console.warn).load()
+    group, plugins = _group(timings or WatchTimings()), Plugins(TOOLS, console.warn).load()
     for command in plugins.call("rankwatch_command", expect=click.Command):
         group.add_command(command)
     try:

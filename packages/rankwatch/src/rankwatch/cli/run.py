@@ -18,9 +18,10 @@ from rankwatch.plugins import Plugins
 from rankwatch.report import terminal
 from rankwatch.text import printable
 from rankwatch.verdict import Verdict
+from rankwatch.watch import debug_log
+from rankwatch.watch.options import Console, Options
 from rankwatch.watch.storage.permissions import mode_in
 from rankwatch.watch.supervise import supervise
-from rankwatch.watch.watcher import Options, Voice
 
 RANKWATCH_API = 1
 
@@ -75,10 +76,11 @@ def run(
         raise click.UsageError("No command to run. Usage: rankwatch run [OPTIONS] -- COMMAND...")
     if kill_after is not None and on_fault != "kill":
         console.warn("--kill-after has no effect without --on-fault kill")
+    debug_log.enable_if_asked(console.warn)
     path = Path(folder) if folder else new_folder()
     options = Options(path, stall_after, on_fault == "kill", kill_after, click.get_current_context().meta[TIMINGS])
     try:
-        status, verdict, is_relayed, page = supervise(command, options, plugins, voice())
+        status, verdict, is_relayed, page = supervise(command, options, plugins, watcher_console())
     except OSError as error:
         with contextlib.suppress(OSError):
             if not folder:
@@ -87,27 +89,29 @@ def run(
         console.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
         return 127 if missing else 126
     if verdict:
-        say(verdict, page, is_relayed=is_relayed)
+        print_verdict(verdict, page, is_relayed=is_relayed)
     return status
 
 
-def say(verdict: Verdict, page: Path, *, is_relayed: bool) -> None:
-    """Watchers may share a terminal, so only the judge prints more than the first line."""
+def print_verdict(verdict: Verdict, page: Path, *, is_relayed: bool) -> None:
+    """Print a verdict. Watchers may share a terminal, so one that relays it prints the first line only."""
     text = terminal.render(verdict, str(page))
     console.say(text.partition("\n")[0] + "\n" if is_relayed else "\n" * verdict.is_fault + text)
 
 
-def voice() -> Voice:
+def watcher_console() -> Console:
+    """Return the console that prints to standard error."""
+
     def inform(news: str) -> None:
         console.say(f"rankwatch: {printable(news)}\n")
 
     def announce(verdict: Verdict, page: Path, is_relayed: bool = False) -> None:
         if verdict.is_fault:
-            say(verdict, page, is_relayed=is_relayed)
+            print_verdict(verdict, page, is_relayed=is_relayed)
         else:
             inform("the job moves again; the verdict is withdrawn")
 
-    return Voice(console.warn, announce, lambda verdict: announce(verdict, Path(), is_relayed=True), inform)
+    return Console(console.warn, announce, lambda verdict: announce(verdict, Path(), is_relayed=True), inform)
 
 
 def new_folder() -> Path:
@@ -124,4 +128,5 @@ def new_folder() -> Path:
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Add `rankwatch run`."""
     return run

@@ -14,7 +14,7 @@ from rankwatch.exchange import Exchange
 from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import Plugins
 from rankwatch.report import table
-from rankwatch.watch.cluster.onlooker import Onlooker
+from rankwatch.watch.cluster.status_reader import StatusReader
 from rankwatch.watch.storage.folder import UnreadableError
 
 RANKWATCH_API = 1
@@ -29,10 +29,10 @@ _MOST_ROWS = 1000
 def top(plugins: Plugins, folder: Path, once: bool) -> int:
     """Show a running job's ranks, their last calls and how long they have waited. Ctrl-C ends it."""
     exchange = plugins.call("rankwatch_open_exchange", expect=Exchange, folder=folder)[0]
-    onlooker, is_live = Onlooker(exchange, folder), sys.stdout.isatty() and not once
+    reader, is_live = StatusReader(exchange, folder), sys.stdout.isatty() and not once
     try:
         while True:
-            view = onlooker.look()
+            view = reader.read()
             width, height = shutil.get_terminal_size() if is_live else (None, _MOST_ROWS)
             text = table.render(view, height - 1, width)
             click.echo((("\x1b[H\x1b[J" if is_live else "") + text).encode(errors="backslashreplace"), nl=False)
@@ -48,4 +48,5 @@ def top(plugins: Plugins, folder: Path, once: bool) -> int:
 
 @hookimpl
 def rankwatch_command() -> click.Command:
+    """Add `rankwatch top`."""
     return top

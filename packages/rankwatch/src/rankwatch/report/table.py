@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rankwatch.overview import Line, Overview
+from rankwatch.overview import Overview, RankRow
 from rankwatch.text import align_columns, numbers, printable, shorten
 
 _HEADINGS = ("RANK", "HOST", "STATUS", "WAITED", "IDLE", "LAST CALL", "WHERE")
@@ -16,11 +16,11 @@ def render(view: Overview, height: int, width: int | None = None) -> str:
     top = [f"{len(view.lines):,} of {view.size:,} ranks, {view.watchers:,} watcher{'s' * (view.watchers != 1)}{state}"]
     top += [*filter(None, [view.verdict]), *(f"Note: {note}" for note in view.notes), ""]
     room = max(2, height - len(top) - 1)
-    groups: list[list[Line]] = [[line] for line in view.lines]
+    groups: list[list[RankRow]] = [[line] for line in view.lines]
     if len(groups) > room:
-        alike: dict[object, list[Line]] = {}
+        alike: dict[object, list[RankRow]] = {}
         for line in view.lines:
-            alike.setdefault((line.status, _kind(line.call), line.where.partition(" [")[0]), []).append(line)
+            alike.setdefault((line.status, line.kind, line.site), []).append(line)
         groups = sorted(alike.values(), key=len)
     shown = groups if len(groups) <= room else groups[: room - 1]
     rows = [_HEADINGS, *(tuple(map(printable, _row(group))) for group in shown)]
@@ -30,12 +30,7 @@ def render(view: Overview, height: int, width: int | None = None) -> str:
     return "".join(printable(line)[:width] + "\n" for line in (*top, *table))
 
 
-def _kind(call: str) -> str:
-    """Without the group and the peer, in which ranks that do the same differ."""
-    return call.partition(" on group ")[0].partition(" to ")[0].partition(" from ")[0].partition(" root ")[0]
-
-
-def _row(lines: Sequence[Line]) -> tuple[str, ...]:
+def _row(lines: Sequence[RankRow]) -> tuple[str, ...]:
     first, hosts = lines[0], {line.host for line in lines}
     who = shorten(numbers(line.rank for line in lines), 24) + (f" ({len(lines):,})" if len(lines) > 1 else "")
     waits = [line.waited for line in lines if line.waited is not None]
@@ -45,6 +40,6 @@ def _row(lines: Sequence[Line]) -> tuple[str, ...]:
         first.status,
         f"{max(waits):,.1f} s" if waits else "",
         f"{min(line.idle for line in lines):,.1f} s",
-        first.call if all(line.call == first.call for line in lines) else _kind(first.call),
+        first.call if all(line.call == first.call for line in lines) else first.kind,
         first.where,
     )

@@ -13,29 +13,30 @@ import psutil
 
 from rankwatch.journal import spool
 from rankwatch.plugins import Plugins
-from rankwatch.watch.job import TERM_PATIENCE
+from rankwatch.watch.options import Console, Options
 from rankwatch.watch.supervise import Outcome
-from rankwatch.watch.watcher import Options, Voice, Watcher
-
-_PERIOD = 0.1
+from rankwatch.watch.watcher import Watcher
 
 
-def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, voice: Voice) -> Outcome:
-    """A scheduler's or a terminal's signal is for the ranks, and the verdict is still to be written after it."""
-    watcher = Watcher(options, folder, plugins, voice)
+def follow(folder: Path, pointer: str, options: Options, plugins: Plugins, console: Console) -> Outcome:
+    """Watch the ranks that attach to the spool `folder`, until all have ended.
+
+    A scheduler's or a terminal's signal is for the ranks, and the verdict is still to be written after it.
+    """
+    watcher = Watcher(options, folder, plugins, console)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: watcher.watchdog.interruptions.append(time.monotonic() - 0.5))
+        signal.signal(number, lambda *_: watcher.note_interruption(time.monotonic() - options.timings.signal_lead))
     watcher.start()
     try:
         told_at = None
         while not _is_over(folder, pointer):
             if watcher.wants_end:
                 if told_at is None:
-                    watcher.watchdog.interruptions.append(told_at := time.monotonic())
+                    watcher.note_interruption(told_at := time.monotonic())
                     _signal(folder, signal.SIGTERM, signal.SIGCONT)
-                elif time.monotonic() - told_at > TERM_PATIENCE:
+                elif time.monotonic() - told_at > options.timings.sigterm_grace:
                     _signal(folder, signal.SIGKILL)
-            time.sleep(_PERIOD if told_at or len(_living(folder)) < 2 else 4 * _PERIOD)
+            time.sleep(options.timings.attached_period * (1 if told_at or len(_living(folder)) < 2 else 4))
         return Outcome(0, watcher.finish(), watcher.is_relaying, watcher.page)
     finally:
         if not watcher.keeps_journals:

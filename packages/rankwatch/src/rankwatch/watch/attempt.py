@@ -1,91 +1,104 @@
-"""One world's verdict over time: when a new one replaces it, and when it is withdrawn."""
+"""One world under watch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+import math
+import time
+from typing import Generic
 
 from rankwatch.verdict import Verdict
+from rankwatch.watch import kill_policy
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.timings import Timings
+from rankwatch.watch.snapshot_source import Details, Observation, View
+from rankwatch.watch.timings import WatchTimings
+from rankwatch.watch.verdict_state import VerdictState, identity, names_a_cause
 
-_NOTHING = Verdict("none", "")
-
-
-def identity(verdict: Verdict) -> tuple[object, ...]:
-    return verdict.cause, verdict.culprits, verdict.proven
+_log = logging.getLogger(__name__)
 
 
-@dataclass
-class Attempt:
-    """`finding` is what the evidence says now. It is `announced` once it has stood for a moment."""
+class Attempt(Generic[View]):
+    """One world under watch: a run, a restart or a second job. It judges the world, and keeps its verdict."""
 
-    timings: Timings
-    finding: Finding | None = None
-    announced: Verdict | None = None
-    stands_since: float = 0.0
-    is_live: bool = False
-    """The last look found it too. Otherwise it is remembered from before the world fell apart."""
-    is_falling: bool = False
-    suspicion: Finding | None = None
-    """What the verdict would be with little patience. It stands in if the wait is cut short."""
+    def __init__(self, view: View, stall_after: float, timings: WatchTimings) -> None:
+        self.view = view
+        self.state = VerdictState(timings)
+        self.is_closed = False
+        """It has been judged for the last time."""
+        self.is_released = False
+        self.ended_at: float | None = None
+        """When it was decided to end its ranks on all nodes. What follows is no news."""
+        self._stall_after = stall_after
+        self._timings = timings
+        self._suspected_at = -math.inf
 
-    def update(self, fresh: Finding, *, falling: bool) -> None:
-        """`falling`: a call has failed, or a rank has died or been told to. Waits then end without being resolved."""
-        self.is_falling = falling
-        held = self.finding
-        is_named, is_of_shutdown = held is not None and _names_someone(held.verdict), _is_of_shutdown(fresh)
-        if falling and self.suspicion and not is_named and (is_of_shutdown or not fresh.verdict.proven):
-            best = self.suspicion
-        elif held and is_named and is_of_shutdown and not held.verdict.proven:
-            best = held
-        else:
-            best = fresh if held is None or _replaces(fresh.verdict, held.verdict, falling=falling) else held
-        if held is None or identity(best.verdict) != identity(held.verdict):
-            self.stands_since = fresh.evidence.now
-        self.finding, self.is_live = best, identity(best.verdict) == identity(fresh.verdict)
+    def update(self, now: float, *, last: bool) -> None:
+        """Judge the world if that is due, and update the verdict and the suspicion."""
+        if self.ended_at is not None:
+            return
+        seen = self.view.observe(self.state, now, last=last)
+        if seen.has_long_wait is False:
+            self.state.suspicion = None
+        if not seen.is_due:
+            return
+        started, before = time.thread_time(), identity(self.state.verdict)
+        finding = self.view.judge(self._stall_after) if last else self._judge_thoroughly(seen)
+        if finding:
+            self._update_suspicion(finding, seen, now, last=last)
+            self.state.update(finding, is_failing=seen.is_failing)
+        self.view.end_judging(self.state, finding, time.thread_time() - started)
+        if identity(verdict := self.state.verdict) != before:
+            _log.debug("%s: found %s, proven=%s: %s", self.view, verdict.cause, verdict.proven, verdict.summary)
 
-    @property
-    def verdict(self) -> Verdict:
-        return self.finding.verdict if self.finding else _NOTHING
+    def explain(self, now: float, waited: float) -> Verdict:
+        """Return the verdict for a rank whose wait has timed out.
 
-    @property
-    def is_pending(self) -> bool:
-        return identity(self.announced or _NOTHING) != identity(self.verdict)
+        It is announced only if the job then fails: the rank may be polling.
+        """
+        if names_a_cause(self.state.verdict):
+            return self.state.verdict
+        early = self._judge_early(min(waited / 2, self._timings.suspect_after), timed_out=True)
+        if early.verdict.cause in ("stalled", "deadlock", "transport"):
+            self.state.suspicion, self.state.keeps_suspicion_until = early, now + self._timings.answer_kept
+        return early.verdict
 
-    @property
-    def is_hung(self) -> bool:
-        return self.verdict.proven and self.has_waiting_ranks
+    def should_end(self, now: float, kill_after: float) -> bool:
+        """Return whether `--on-fault kill` should end this world now."""
+        ends = self.view.end_times
+        gone_at = None if None in ends else max(filter(None, ends), default=now)
+        return kill_policy.should_end(
+            self.state, now, kill_after, self._timings, gone_at=gone_at, restarts_left=self.view.restarts_left
+        )
 
-    @property
-    def has_waiting_ranks(self) -> bool:
-        return self.is_live and bool(self.verdict.waiting)
+    def release(self) -> None:
+        """Keep only the verdict. The rest is as large as the job, which may restart any number of times."""
+        self.is_released, self.state.suspicion = True, None
+        self.state.finding = self.state.finding and self.state.finding.without_evidence()
+        self.view.release()
 
-    def has_news(self, now: float) -> bool:
-        patience = self.timings.confirm_provisional if self.verdict.provisional else self.timings.confirm
-        if self.is_falling and self.verdict.cause == "unknown":
-            patience = self.timings.confirm_unknown
-        return self.is_pending and now - self.stands_since >= patience
+    def _judge_thoroughly(self, seen: Observation) -> Finding | None:
+        """Judge with all that can be learned of the culprits. None where it is too soon to say."""
+        finding = self.view.judge(self._stall_after)
+        details = self.view.request_details(finding, thorough=True)
+        if details is Details.ARRIVED:
+            finding = self.view.judge(self._stall_after)
+        is_conclusive = details is not Details.PENDING and (finding.verdict.proven or seen.is_settled)
+        return finding if is_conclusive else None
 
+    def _judge_early(self, stall_after: float, *, timed_out: bool = False) -> Finding:
+        finding = self.view.judge(stall_after, timed_out=timed_out)
+        if self.view.request_details(finding, thorough=False) is Details.ARRIVED:
+            return self.view.judge(stall_after, timed_out=timed_out)
+        return finding
 
-def _names_someone(verdict: Verdict) -> bool:
-    return verdict.cause not in ("none", "unknown")
-
-
-def _is_of_shutdown(finding: Finding) -> bool:
-    """Whether its fault began only after the ranks had been told to end."""
-    since = finding.verdict.since
-    told = (state.told_to_end_at for state in finding.snapshot.ranks.values())
-    return finding.verdict.proven and since is not None and any(at is not None and at < since for at in told)
-
-
-def _replaces(fresh: Verdict, held: Verdict, *, falling: bool) -> bool:
-    if not held.proven:
-        cut_short = falling and _names_someone(held) and identity(fresh) != identity(held)
-        return fresh.proven or not (cut_short and (held.waiting or fresh.cause == "unknown"))
-    if not fresh.proven:
-        # A cycle that dissolves with no failure was none, whatever the proof said. Other faults have happened for good.
-        return held.cause == "deadlock" and not falling and not fresh.is_fault
-    if held.sites and not fresh.sites:
-        return False  # the ring has moved on, and less is known now
-    same_fault = held.provisional and fresh.heading == held.heading
-    return same_fault or fresh.since is None or held.since is None or fresh.since <= held.since
+    def _update_suspicion(self, finding: Finding, seen: Observation, now: float, *, last: bool) -> None:
+        state = self.state
+        if state.suspicion and self.view.has_lost(state.suspicion.verdict.culprits, finding):
+            state.suspicion = None
+        is_undecided = seen.has_long_wait and not (last or seen.is_failing or finding.verdict.is_fault)
+        if is_undecided and now - self._suspected_at >= self.view.suspicion_period:
+            self._suspected_at, early = now, self._judge_early(self._timings.suspect_after)
+            suspicion = early if early.verdict.cause in ("stalled", "deadlock") else None
+            if suspicion and not state.suspicion:
+                _log.debug("%s: suspected: %s", self.view, suspicion.verdict.summary)
+            state.suspicion = suspicion

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -23,8 +24,12 @@ _MEMORY = 4 << 30
 LEAST_MEMORY = 4 << 30
 _CGROUPS = Path("/sys/fs/cgroup")
 
+_log = logging.getLogger(__name__)
+
 
 class Builder:
+    """Runs the compiler for the modules that ranks ask for in the spool `folder`, one build at a time."""
+
     def __init__(self, folder: Path | None, period: float = _PERIOD, cgroups: Path = cgroup.ROOT) -> None:
         self._period = min(period, _PERIOD)
         self._cgroups = cgroups
@@ -34,6 +39,7 @@ class Builder:
         self._running: list[psutil.Popen] = []
 
     def tick(self) -> None:
+        """Start a build if one is asked for, and there is memory for it. To overrun a cgroup can end the whole job."""
         if self._folder is None or time.monotonic() < self._due:
             return
         self._due = time.monotonic() + self._period
@@ -48,6 +54,7 @@ class Builder:
                 self._start(python, *modules.values())
 
     def stop(self) -> None:
+        """End the build that runs, and start no other."""
         self._due = math.inf
         for process in self._running:
             with contextlib.suppress(OSError, psutil.Error):
@@ -65,6 +72,7 @@ class Builder:
         quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         command = [python, "-m", "rankwatch.record.compiled.build", *modules]
         self._running.append(psutil.Popen(command, env=env, cwd=self._folder, start_new_session=True, **quiet))
+        _log.debug("building %s for %s", ", ".join(modules), python)
 
 
 def _room() -> Iterator[int]:

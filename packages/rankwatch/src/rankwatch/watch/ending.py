@@ -1,34 +1,67 @@
-"""Ending one world's processes, where a command runs other worlds beside it."""
+"""Carrying out `--on-fault kill`: on the whole job, or on one world where a command runs others beside it."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import signal
 import time
 from collections.abc import Collection, Iterable
 
 import psutil
 
-from rankwatch.watch.job import TERM_PATIENCE, send
-from rankwatch.watch.process import Watched
-from rankwatch.watch.watchdog import Case, Watchdog
+from rankwatch.watch.job import send
+from rankwatch.watch.local.host import LocalHost
+from rankwatch.watch.local.process import WatchedProcess
+from rankwatch.watch.local.view import LocalView
+
+_log = logging.getLogger(__name__)
 
 
-def runs_other_worlds(watchdog: Watchdog, faulty: Collection[Case]) -> bool:
-    """Whether a process lives that is, or is about to be, a rank of a world with no fault."""
-    broken = (case for case in watchdog.cases if case in faulty or case.attempt.verdict.proven)
-    lost = {seat.process for case in broken for seat in case.seats.values() if not seat.moved_on}
-    pids, launches = {process.info.pid for process in lost}, {process.info.launch for process in lost}
-    launchers = _ancestors(lost)  # a scheduler may have given them a rank
-    return any(
-        bool(process.reader.notes.joins)
-        or (process.info.rank is not None and process.info.launch not in launches and process.info.pid not in launchers)
-        for process in watchdog.roster.processes.values()
-        if process not in lost and process.info.parent not in pids and process.is_running
-    )
+class WorldEnder:
+    """Ends faulty worlds by SIGTERM and later SIGKILL, or asks for the end of the whole job. It never blocks."""
+
+    def __init__(self, host: LocalHost) -> None:
+        self.wants_job_ended = False
+        self.ended: set[LocalView] = set()
+        self._host = host
+        self._kill_at: dict[psutil.Process, float] = {}
+
+    def end(self, faulty: Collection[LocalView], proven: Iterable[LocalView]) -> None:
+        """End these worlds, or the job if no healthy one runs beside them. `proven` are all with a proven fault."""
+        if faulty and self.ended.issuperset(faulty):
+            return
+        if not faulty or not self._runs_other_worlds([*faulty, *proven]):
+            self.wants_job_ended = True
+            return
+        _log.debug("ending only %s", ", ".join(map(str, faulty)))
+        self.ended.update(faulty)
+        processes = _with_children(process for view in faulty for process in view.processes)
+        self._kill_at |= dict.fromkeys(processes, time.monotonic() + self._host.timings.sigterm_grace)
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            send(processes, number)
+
+    def tick(self) -> None:
+        """Send SIGKILL to the processes whose grace has run out."""
+        for process, at in list(self._kill_at.items()):
+            if time.monotonic() >= at:
+                send([process], signal.SIGKILL)
+                del self._kill_at[process]
+
+    def _runs_other_worlds(self, broken: Iterable[LocalView]) -> bool:
+        """Whether a process lives that is, or is about to be, a rank of a world with no fault."""
+        lost = {rank.process for view in broken for rank in view.ranks.values() if not rank.moved_on}
+        pids, launches = {process.info.pid for process in lost}, {process.info.launch for process in lost}
+        launchers = _ancestors(lost)  # a scheduler may have given them a rank
+        return any(
+            bool(one.reader.notes.joins)
+            or (one.info.rank is not None and one.info.launch not in launches and one.info.pid not in launchers)
+            for one in self._host.table.processes.values()
+            if one not in lost and one.info.parent not in pids and one.is_running
+        )
 
 
-def _ancestors(ranks: Iterable[Watched]) -> set[int]:
+def _ancestors(ranks: Iterable[WatchedProcess]) -> set[int]:
     found = set()
     for parent in {rank.info.parent for rank in ranks}:
         with contextlib.suppress(psutil.Error):
@@ -36,28 +69,7 @@ def _ancestors(ranks: Iterable[Watched]) -> set[int]:
     return found
 
 
-class WorldEnder:
-    """Sends SIGTERM to a world's ranks and their children, and later SIGKILL. It never blocks."""
-
-    def __init__(self) -> None:
-        self.ended: set[Case] = set()
-        self._kill_at: dict[psutil.Process, float] = {}
-
-    def end(self, cases: Collection[Case]) -> None:
-        self.ended.update(cases)
-        processes = _with_children(seat.process for case in cases for seat in case.seats.values())
-        self._kill_at |= dict.fromkeys(processes, time.monotonic() + TERM_PATIENCE)
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            send(processes, number)
-
-    def tick(self) -> None:
-        for process, at in list(self._kill_at.items()):
-            if time.monotonic() >= at:
-                send([process], signal.SIGKILL)
-                del self._kill_at[process]
-
-
-def _with_children(ranks: Iterable[Watched]) -> list[psutil.Process]:
+def _with_children(ranks: Iterable[WatchedProcess]) -> list[psutil.Process]:
     found = []
     for rank in ranks:
         with contextlib.suppress(psutil.Error):

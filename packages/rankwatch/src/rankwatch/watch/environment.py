@@ -19,6 +19,8 @@ _BOOT = str(Path(__file__).parents[1] / "record" / "boot")
 
 
 class Spool:
+    """The private folder to which a job's ranks write their journals. Its lock tells them that a watcher lives."""
+
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="rankwatch-"))
         self._lock = os.open(self.path / spool.LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -31,19 +33,23 @@ class Spool:
             raise
 
     def environment(self) -> dict[str, str]:
+        """Return the job's environment."""
         theirs = [entry for entry in [os.environ.get("PYTHONPATH")] if entry]
         ours = {spool.VARIABLE: str(self.path), spool.BOOT_VARIABLE: _BOOT}
         return {**os.environ, **ours, "PYTHONPATH": os.pathsep.join([_BOOT, *theirs])}
 
     def note_status(self, pid: int, status: int) -> None:
-        with contextlib.suppress(OSError), open(self.path / f"{pid}{spool.FATE}", "r+") as fate:
-            fate.seek(0, os.SEEK_END)
-            fate.write(f"status {status} {time.monotonic()}\n")
+        """Note the wait status of a process that the watcher has reaped, if that has a journal."""
+        with contextlib.suppress(OSError), open(self.path / f"{pid}{spool.FATE}", "r+") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(f"status {status} {time.monotonic()}\n")
 
     def remove(self) -> None:
+        """Remove the folder."""
         shutil.rmtree(self.path, ignore_errors=True)
 
 
 def install_hint(framework: str, python: str) -> str:
+    """Return the sentence that says how to install a missing adapter."""
     command = install_command(framework, python)
     return f"{python} imports {framework} and lacks rankwatch-{framework}. Install it with: {command}"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from rankwatch.diagnose import stragglers
@@ -10,6 +11,7 @@ from rankwatch.diagnose.engine import judge
 from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.snapshot import Ending, History, RankState, Snapshot, ThreadStack
+from rankwatch.stack import Raised
 from rankwatch.task import State
 from rankwatch.verdict import Explanation, Verdict
 
@@ -35,6 +37,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Evidence:
+    """What the watcher knew of one world, apart from its journals. It is stored as evidence.json."""
+
     size: int
     members: tuple[Member, ...]
     now: float
@@ -52,6 +56,17 @@ class Evidence:
     format: int = FORMAT
 
 
+class EvidenceFile(ABC):
+    """A file of a finding that is no journal, and that can cut itself down for storage."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def without_details(self, shown: Callable[[Raised], str]) -> EvidenceFile:
+        """Return it without source code, and with only what is `shown` of each exception that was caught."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """A verdict, with all that it rests on."""
@@ -61,8 +76,8 @@ class Finding:
     journals: Mapping[str, Iterable[bytes]]
     snapshot: Snapshot
 
-    def stamped(self, attempt: str, notes: tuple[str, ...], *, final: bool) -> Finding:
-        """As it is shown and stored. Stragglers are looked for only now: they never decide anything."""
+    def completed(self, attempt: str, notes: tuple[str, ...], *, final: bool) -> Finding:
+        """Return it as it is shown and stored. Stragglers are looked for only now: they never decide anything."""
         verdict = replace(self.verdict, attempt=attempt, notes=(*notes, *self.verdict.notes), final=final)
         return replace(
             self,
@@ -73,13 +88,20 @@ class Finding:
         )
 
     def named(self, attempt: str) -> Finding:
+        """Return it with the name of its attempt's folder."""
         verdict, evidence = replace(self.verdict, attempt=attempt), replace(self.evidence, attempt=attempt)
         return replace(self, verdict=verdict, evidence=evidence)
 
+    def without_evidence(self) -> Finding:
+        """Return it without the ranks, journals and source files."""
+        snapshot = replace(self.snapshot, ranks={}, sources={})
+        return Finding(self.verdict, replace(self.evidence, sources={}), {}, snapshot)
 
-def weigh(
+
+def judge_journals(
     evidence: Evidence, readers: Mapping[str, JournalReader], sources: Mapping[str, str], plugins: Plugins
 ) -> Finding:
+    """Run the rules on a world's journals. `readers` has one for each member's journal."""
     used = [(member, readers[member.journal]) for member in evidence.members]
     seen = snapshot(evidence, readers, sources)
     verdict = judge(seen, plugins, evidence.explanations)
@@ -93,6 +115,7 @@ def weigh(
 
 
 def snapshot(evidence: Evidence, readers: Mapping[str, JournalReader], sources: Mapping[str, str]) -> Snapshot:
+    """Build a world's snapshot from its journals."""
     used = [(member, readers[member.journal]) for member in evidence.members]
     uncounted = frozenset(
         reader.notes.tables.groups[number].key

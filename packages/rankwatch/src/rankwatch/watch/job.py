@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import logging
 import os
 import signal
 import sys
@@ -14,16 +15,17 @@ from collections.abc import Callable, Mapping, Sequence
 import psutil
 
 from rankwatch.journal import spool
+from rankwatch.watch.timings import WatchTimings
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
 _SET_CHILD_SUBREAPER = 36
-TERM_PATIENCE = 5.0
-_KILL_PATIENCE = 10.0
+
+_log = logging.getLogger(__name__)
 
 
 class Job:
-    """It shares the watcher's terminal and process group, as it would share the shell's.
+    """The running command and its descendants. They share the watcher's terminal and process group.
 
     Make it before any thread: the signals must be blocked on all of them.
     """
@@ -46,7 +48,8 @@ class Job:
                 raise
             script = ["sh", "-c", 'exec "$@"', "sh", *command]  # it has no #! line, and a shell would still run it
             self.pid = os.posix_spawn("/bin/sh", script, env, setsigmask=mask, setsigdef=defaults)
-        self._witness = _Witness()
+        self._probe = _SignalProbe()
+        _log.debug("started %s as process %d", command[0], self.pid)  # its arguments may hold secrets
 
     def wait(self, timeout: float) -> int | None:
         """Reap what has ended, and return a signal for the job if one comes."""
@@ -56,9 +59,9 @@ class Job:
 
     def forward(self, number: int) -> None:
         """Deliver a signal once. A second Ctrl-C or SIGTERM cuts many a job's last checkpoint short."""
-        if self._witness.got(number):
-            self._witness.dismiss()
-            self._witness = _Witness()
+        if self._probe.got(number):
+            self._probe.close()
+            self._probe = _SignalProbe()
         elif number == signal.SIGINT:  # as a terminal would: a shell does not pass it on
             for process in self.processes():
                 with contextlib.suppress(OSError):
@@ -66,29 +69,33 @@ class Job:
                         os.kill(process.pid, number)
         elif self.status is None:
             os.kill(self.pid, number)
+        _log.debug("got signal %d", number)
 
     def resume(self) -> None:
         """Continue the processes that are stopped, so that they act on a signal."""
         send(self.processes(), signal.SIGCONT, only_stopped=True)
 
     def processes(self) -> list[psutil.Process]:
+        """Return every live process of the job."""
         found = psutil.Process().children(recursive=True)
-        return [process for process in found if process.pid != self._witness.pid and process not in self._older]
+        return [process for process in found if process.pid != self._probe.pid and process not in self._older]
 
-    def end(self) -> None:
-        """End every process of the job: politely, then not."""
+    def end(self, timings: WatchTimings) -> None:
+        """End every process of the job, by SIGTERM and later SIGKILL."""
         told: set[psutil.Process] = set()
         started = time.monotonic()
-        while (left := self.processes()) and time.monotonic() - started < TERM_PATIENCE + _KILL_PATIENCE:
-            if time.monotonic() - started > TERM_PATIENCE:
+        while (left := self.processes()) and time.monotonic() - started < timings.sigterm_grace + timings.sigkill_wait:
+            if time.monotonic() - started > timings.sigterm_grace:
                 send(left, signal.SIGKILL)
             for number in (signal.SIGTERM, signal.SIGCONT):
                 send([process for process in left if process not in told], number)
             told.update(left)
             self.wait(0.05)
+        _log.debug("ended %d processes of the job; %d are left", len(told), len(left))
 
     def close(self) -> None:
-        self._witness.dismiss()
+        """End the process that tells which signals have reached the job."""
+        self._probe.close()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -98,21 +105,23 @@ class Job:
                 if pid == self.pid:
                     code = os.waitstatus_to_exitcode(status)
                     self.status = code if code >= 0 else 128 - code
+                    _log.debug("the command has ended with status %d", self.status)
 
 
 def send(processes: Sequence[psutil.Process], number: int, *, only_stopped: bool = False) -> None:
+    """Send a signal to each of these processes that still exists."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             if not only_stopped or process.status() == psutil.STATUS_STOPPED:
                 process.send_signal(number)
 
 
-class _Witness:
+class _SignalProbe:
     """An idle process beside the job, with the signals blocked. One that is pending there has reached the job too."""
 
     def __init__(self) -> None:
         self.pid = 0
-        read, self._leash = os.pipe()
+        read, self._pipe = os.pipe()
         quiet = [(os.POSIX_SPAWN_DUP2, read, 0), (os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)]
         command = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)  # rankwatch"]
         with contextlib.suppress(OSError):
@@ -125,8 +134,8 @@ class _Witness:
             return number in spool.signal_mask(self.pid, "ShdPnd")
         return False
 
-    def dismiss(self) -> None:
-        os.close(self._leash)
+    def close(self) -> None:
+        os.close(self._pipe)
         with contextlib.suppress(OSError):
             if self.pid and os.waitpid(self.pid, os.WNOHANG)[0] == 0:
                 os.kill(self.pid, signal.SIGKILL)

@@ -14,42 +14,46 @@ from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch.environment import Spool
 from rankwatch.watch.job import ENDING, Job
-from rankwatch.watch.watcher import Options, Voice, Watcher
+from rankwatch.watch.options import Console, Options
+from rankwatch.watch.timings import WatchTimings
+from rankwatch.watch.watcher import Watcher
 
 FAULT_STATUS = 3
-_HEAD_START = 0.5
-"""A signal to the process group can end a rank before the watcher has been woken by it."""
-_SAME_SIGNAL = 2.0
-"""A scheduler signals a job's processes one by one, so the command may end on a signal before the watcher gets it."""
+"""The exit status for a fault."""
 
 
 class Outcome(NamedTuple):
+    """How a watched job has ended."""
+
     status: int
     verdict: Verdict | None
     is_relayed: bool
     page: Path
 
 
-def supervise(command: Sequence[str], options: Options, plugins: Plugins, voice: Voice) -> Outcome:
-    """Raises OSError if the command cannot be started, and for nothing else."""
+def supervise(command: Sequence[str], options: Options, plugins: Plugins, console: Console) -> Outcome:
+    """Run a command under a watcher, until it and its ranks have ended.
+
+    It raises OSError if the command cannot be started, and for nothing else.
+    """
     try:
         spool = Spool()
     except OSError as error:
         spool = None
-        voice.warn(f"cannot make a folder for journals ({error.strerror}; see TMPDIR); the job runs unwatched")
+        console.warn(f"cannot make a folder for journals ({error.strerror}; see TMPDIR); the job runs unwatched")
     watcher = None
     try:
         job = Job(
             command, spool.environment() if spool else os.environ, spool.note_status if spool else lambda *_: None
         )
-        watcher = Watcher(options, spool.path if spool else None, plugins, voice)
+        watcher = Watcher(options, spool.path if spool else None, plugins, console)
         watcher.start()
-        interrupted = _follow(job, watcher, voice)
+        interrupted = _follow(job, watcher, console, options.timings)
         own_status = job.status
-        verdict = _finish(watcher, voice)
+        verdict = _finish(watcher, console)
         failed = options.kill and (watcher.has_acted or (verdict is not None and verdict.proven))
         if interrupted or watcher.wants_end or (failed and not watcher.has_running_ranks):
-            job.end()
+            job.end(options.timings)
         job.close()
         if interrupted and own_status is None:
             return Outcome(128 + interrupted, verdict, watcher.is_relaying, watcher.page)
@@ -60,17 +64,18 @@ def supervise(command: Sequence[str], options: Options, plugins: Plugins, voice:
 
 
 class _Interruption:
-    """Decides when the user's signals end a hang that has been reported. Any other signal is the job's affair."""
+    """Decides when the user's signals end a hang that has been reported. Any other signal is left to the job."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, grace: float) -> None:
         self._watcher = watcher
+        self._grace = grace
         self._number = 0
         self._deadline = math.inf
 
     def note(self, number: int) -> None:
         if self._watcher.hang is not None:
             if self._watcher.hang.proven or number == self._number == signal.SIGINT:
-                self._deadline = min(self._deadline, time.monotonic() + self._watcher.timings.interrupt_grace)
+                self._deadline = min(self._deadline, time.monotonic() + self._grace)
             self._number = number
 
     def due(self) -> int:
@@ -84,18 +89,18 @@ class _Interruption:
         return 0
 
 
-def _follow(job: Job, watcher: Watcher, voice: Voice) -> int:
+def _follow(job: Job, watcher: Watcher, console: Console, timings: WatchTimings) -> int:
     """Return once the command and the ranks have ended, or must: then with the signal that interrupted a hang."""
-    interruption, ended_at, has_said = _Interruption(watcher), math.inf, False
+    interruption, ended_at, has_said = _Interruption(watcher, timings.interrupt_grace), math.inf, False
     while not watcher.wants_end and (job.status is None or watcher.has_running_ranks):
-        number = job.wait(0.25)
+        number = job.wait(timings.poll_period)
         if job.status is not None:
             ended_at = min(ended_at, time.monotonic())
-        is_outlived = time.monotonic() - ended_at > _SAME_SIGNAL
+        is_outlived = time.monotonic() - ended_at > timings.signal_spread
         if number in ENDING:
             if is_outlived:  # there is no command left to pass it to
                 return number if watcher.hang is not None and watcher.hang.proven else 0
-            watcher.watchdog.interruptions.append(time.monotonic() - _HEAD_START)
+            watcher.note_interruption(time.monotonic() - timings.signal_lead)
             interruption.note(number)
         if number:
             job.forward(number)
@@ -105,13 +110,13 @@ def _follow(job: Job, watcher: Watcher, voice: Voice) -> int:
             return due
         if is_outlived and not has_said:
             has_said = True
-            voice.inform("the command has ended; its ranks run on, and are watched until they end")
+            console.inform("the command has ended; its ranks run on, and are watched until they end")
     return 0
 
 
-def _finish(watcher: Watcher, voice: Voice) -> Verdict | None:
+def _finish(watcher: Watcher, console: Console) -> Verdict | None:
     try:
         return watcher.finish()
     except Exception as error:
-        voice.warn(f"no verdict, as the watcher stopped on {type(error).__name__}: {error}")
+        console.warn(f"no verdict, as the watcher stopped on {type(error).__name__}: {error}")
         return None

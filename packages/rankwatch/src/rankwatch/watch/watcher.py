@@ -1,61 +1,53 @@
-"""The watcher's thread: tick the watchdog, publish what it finds, and decide whether the job should end."""
+"""The watcher's loop: judge this node's worlds, report, follow the leader, and decide whether the job should end."""
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.exchange import Exchange
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
-from rankwatch.watch import policy
-from rankwatch.watch.attempt import identity
+from rankwatch.watch.attempt import Attempt
 from rankwatch.watch.builder import Builder
 from rankwatch.watch.cluster import shared_folder
-from rankwatch.watch.cluster.courier import Courier
-from rankwatch.watch.cluster.judge import Judge
-from rankwatch.watch.cluster.messages import Ruling
-from rankwatch.watch.cluster.reporter import Reporter
-from rankwatch.watch.ending import WorldEnder, runs_other_worlds
+from rankwatch.watch.cluster.follower import Follower
+from rankwatch.watch.cluster.leader import Leader
+from rankwatch.watch.cluster.messages import Decision
+from rankwatch.watch.cluster.publisher import Publisher
+from rankwatch.watch.cluster.sync import ClusterSync
+from rankwatch.watch.coordinator import Coordinator
+from rankwatch.watch.ending import WorldEnder
 from rankwatch.watch.environment import install_hint
 from rankwatch.watch.evidence import Finding
-from rankwatch.watch.roster import Roster
+from rankwatch.watch.local.host import LocalHost
+from rankwatch.watch.local.process_table import ProcessTable
+from rankwatch.watch.local.source import LocalSource
+from rankwatch.watch.local.view import LocalView
+from rankwatch.watch.options import Console, Options
+from rankwatch.watch.reporter import MOST_EARLIER, VerdictReporter
 from rankwatch.watch.storage.archive import Archive
 from rankwatch.watch.storage.folder import Run
-from rankwatch.watch.timings import Timings
-from rankwatch.watch.watchdog import Case, Watchdog
 
 _DUTY = 0.02
+"""The share of a core that the loop may take while all is well."""
 
-
-@dataclass(frozen=True)
-class Options:
-    folder: Path
-    stall_after: float = 60.0
-    kill: bool = False
-    kill_after: float | None = None
-    timings: Timings = field(default_factory=Timings)
-
-
-@dataclass(frozen=True)
-class Voice:
-    """How the watcher speaks to the user."""
-
-    warn: Callable[[str], None]
-    announce: Callable[[Verdict, Path], None]
-    """With the page that has its details."""
-    relay: Callable[[Verdict], None]
-    """For a verdict that another watcher has reached, and printed in full."""
-    inform: Callable[[str], None]
+_log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, options: Options, spool: Path | None, plugins: Plugins, voice: Voice) -> None:
-        self.wants_end = False
+    """Watches the ranks that write to one spool, on a thread of its own.
+
+    It speaks for each world that it sees whole. A world with ranks on other nodes too is the leader's, for as long as
+    there is one.
+    """
+
+    def __init__(self, options: Options, spool: Path | None, plugins: Plugins, console: Console) -> None:
         self.hang: Verdict | None = None
         """The reported fault for which ranks wait."""
         self.has_a_fault = False
@@ -64,41 +56,37 @@ class Watcher:
         """A live rank of its own stands still in a call."""
         self.keeps_journals = False
         """The spool holds evidence that the run folder lacks."""
-        self._spool = spool
         self.is_relaying = False
         """Its last verdict is another watcher's."""
-        self.watchdog = Watchdog(
-            Roster(spool, owned=True), plugins, options.stall_after, options.timings, may_signal=options.kill
-        )
-        self.watchdog.hearsay = self._hearsay
-        self._options = options
-        self.timings = options.timings
-        self._voice = voice
+        self._options, self._spool, self._plugins, self._console = options, spool, plugins, console
+        self._timings = timings = options.timings
         self._kill_after = math.inf if options.kill_after is None else options.kill_after
-        self._archive = Archive(options.folder, Run("", str(spool or ""), options.stall_after), plugins, voice.warn)
-        exchanges = plugins.call("rankwatch_open_exchange", expect=Exchange, folder=options.folder)
-        self._courier = Courier(
-            exchanges[0] if exchanges else shared_folder.rankwatch_open_exchange(options.folder),
-            self._archive,
-            lambda earlier: Judge(
-                earlier, self._archive, plugins, options.stall_after, self._announce, self._is_own, options.timings
-            ),
-            self._fail,
-            self._kill_after if options.kill else None,
+        self._table = ProcessTable(spool, timings, is_owned=True)
+        self._host = LocalHost(self._table, plugins, options.stall_after, timings, may_signal=options.kill)
+        self._source = LocalSource(self._host)
+        self._coordinator = Coordinator(self._source, options.stall_after, timings)
+        run = Run("", str(spool or ""), options.stall_after)
+        self._archive = Archive(options.folder, run, plugins, console.warn, timings)
+        self._reporter = VerdictReporter(
+            self._coordinator, self._archive, self._complete, lambda _, verdict: self._announce(verdict)
         )
-        self._reporter = Reporter(self.watchdog)
-        self._builder = Builder(spool, options.timings.build_period)
-        self._ender = WorldEnder()
-        self._on_top: Case | None = None
-        self._relayed: object = None
-        self._lacks_since: float | None = None
+        kill_after = self._kill_after if options.kill else None
+        self._sync = ClusterSync(
+            self._open_exchange(), self._archive, self._new_leader, self._fail, kill_after, timings
+        )
+        self._publisher = Publisher(self._source, self._coordinator)
+        self._follower = Follower(self._sync, self._source, self._announce, console.relay)
+        self._builder = Builder(spool, timings.build_period)
+        self._ender = WorldEnder(self._host)
+        self._lacks_adapter_since: float | None = None
         self._failure = ""
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._loop, daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="watcher", daemon=True)
 
-    def start(self) -> None:
-        self._courier.start()
-        self._thread.start()
+    @property
+    def wants_end(self) -> bool:
+        """Whether the whole job should be ended over a fault."""
+        return self._ender.wants_job_ended
 
     @property
     def has_acted(self) -> bool:
@@ -107,70 +95,62 @@ class Watcher:
 
     @property
     def has_running_ranks(self) -> bool:
-        seats = (seat for case in self.watchdog.cases.copy() for seat in case.seats.values())
-        return not self._failure and any(seat.process.is_running for seat in seats)
-
-    def finish(self) -> Verdict:
-        """Take a last look, and store the final verdicts."""
-        self._stopping.set()
-        self._thread.join(30)
-        self._builder.stop()
-        if not self._thread.is_alive():
-            self._guarded(lambda: self.watchdog.tick(last=True))
-            self._guarded(lambda: self._report(last=True))
-        self._archive.run = replace(self._archive.run, spool="")
-        shared = self._courier.finish()
-        is_foreign = shared is not None and not self._is_own(self._courier.ruling.rendezvous, shared)
-        verdict = self._conclude(None if is_foreign else shared, is_beside_another_job=is_foreign)
-        self._archive.drain()
-        if self._spool and self._archive.has_lost_evidence and self.watchdog.cases:
-            self.keeps_journals = True
-            kept = self._spool / "run" if self._archive.store_elsewhere(self._spool / "run") else self._spool
-            self._voice.inform(f"the journals are kept in {self._spool}. Read them with: rankwatch analyze {kept}")
-        return verdict
+        """Whether a watched rank lives at this instant."""
+        processes = (process for view in self._source.views for process in view.processes)
+        return not self._failure and any(process.is_running for process in processes)
 
     @property
     def page(self) -> Path:
+        """The path of the report page."""
         return self._archive.page
 
-    def _announce(self, verdict: Verdict) -> None:
-        self._voice.announce(verdict, self.page)
+    def start(self) -> None:
+        """Start watching."""
+        self._sync.start()
+        self._thread.start()
 
-    def _conclude(self, shared: Verdict | None, *, is_beside_another_job: bool) -> Verdict:
-        current = self.watchdog.current()
-        earlier = []
-        for case in self.watchdog.cases:
-            if case is not current and case.attempt.finding and case.world.seats and not (shared and case.is_partial):
-                verdict = case.attempt.finding.verdict
-                if not case.closed:
-                    self._publish(case, final=True)
-                earlier += [f"attempt {self._archive.name_of(case)}: {verdict.summary}"] if verdict.is_fault else []
-        ruling = self._courier.ruling
-        if shared and shared.is_fault and ruling.is_superseded:
-            earlier += [f"attempt {name}: {shared.summary}" for *key, name in ruling.names if (*key,) == ruling.attempt]
-        finding = current.attempt.finding if current else None
-        stamped = self._stamp(finding or self.watchdog.nothing_seen(), tuple(earlier[-3:]), final=True)
-        stands = shared is not None and shared.is_fault and not (ruling.is_superseded or stamped.verdict.is_fault)
-        is_others = self._courier.has_company and (current is None or current.is_partial or stands)
-        self._archive.put(
-            current, stamped, on_top=True, if_absent=is_others and (shared is not None or is_beside_another_job)
-        )
-        self.is_relaying = is_others and shared is not None and not self._courier.is_judge
-        return shared if is_others and shared else stamped.verdict
+    def note_interruption(self, at: float) -> None:
+        """Note that the job was told to end. A signal handler may call it."""
+        self._host.interruptions.append(at)
+
+    def finish(self) -> Verdict:
+        """Judge once more, store the final verdicts, and return the job's."""
+        self._stopping.set()
+        self._thread.join(self._timings.last_tick_timeout)
+        self._builder.stop()
+        if not self._thread.is_alive():
+            self._guarded(lambda: self._judge(last=True))
+            self._guarded(lambda: self._publish(last=True))
+        self._archive.run = replace(self._archive.run, spool="")
+        shared = self._sync.finish()
+        is_foreign = shared is not None and not self._source.is_own_job(self._sync.decision.rendezvous, shared)
+        verdict = self._conclude(None if is_foreign else shared, is_beside_another_job=is_foreign)
+        self._archive.drain()
+        if self._spool and self._archive.has_lost_evidence and self._source.views:
+            self.keeps_journals = True
+            kept = self._spool / "run" if self._archive.store_elsewhere(self._spool / "run") else self._spool
+            self._console.inform(f"the journals are kept in {self._spool}. Read them with: rankwatch analyze {kept}")
+        _log.debug("last verdict: %s", verdict.summary)
+        return verdict
+
+    def _open_exchange(self) -> Exchange:
+        exchanges = self._plugins.call("rankwatch_open_exchange", expect=Exchange, folder=self._options.folder)
+        return exchanges[0] if exchanges else shared_folder.rankwatch_open_exchange(self._options.folder)
+
+    def _new_leader(self, earlier: Decision) -> Leader:
+        stall_after, is_own_job = self._options.stall_after, self._source.is_own_job
+        return Leader(earlier, self._archive, self._plugins, stall_after, self._timings, self._announce, is_own_job)
 
     def _loop(self) -> None:
-        pause = self._options.timings.poll_period
+        pause = period = self._timings.poll_period
         while not self._stopping.wait(pause) and not self._failure:
             before = time.thread_time()
             self._guarded(self._tick)
             self._builder.tick()
-            pause = min(
-                max(self._options.timings.poll_period, (time.thread_time() - before) / _DUTY),
-                self._options.timings.longest_poll_period,
-            )
-            is_pending = any(case.attempt.is_pending and not case.closed for case in self.watchdog.cases)
-            if is_pending or self._courier.ruling.wants_parcels:
-                pause = self._options.timings.poll_period
+            pause = min(max(period, (time.thread_time() - before) / _DUTY), self._timings.longest_poll_period)
+            is_pending = any(one.state.is_pending and not one.is_closed for one in self._coordinator.attempts)
+            if is_pending or self._sync.decision.wants_dumps:
+                pause = period
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
@@ -181,132 +161,99 @@ class Watcher:
     def _fail(self, error: Exception) -> None:
         if not self._failure:
             self._failure = f"the watcher stopped on {type(error).__name__}: {error}"
-            self._voice.warn(f"{self._failure}; the job runs on unwatched")
-            self._courier.halt()
+            self._console.warn(f"{self._failure}; the job runs on unwatched")
+            self._sync.halt()
+            _log.debug("the watcher stopped", exc_info=error)
 
     def _tick(self) -> None:
-        self.watchdog.tick()
-        closed, current, now = self.watchdog.close_finished(), self.watchdog.current(), time.monotonic()
-        self._report()
-        is_in_touch = self._courier.is_in_touch
-        own = [case for case in self.watchdog.cases if not (case.is_partial and is_in_touch)]
-        ruling = self._own_ruling() if is_in_touch else Ruling()
-        is_outdated = self._on_top is not current and (self._on_top is not None or ruling.is_superseded)
-        for case in own:
-            finding, news = case.attempt.finding, case.attempt.has_news(now)
-            takes_over = case is current and is_outdated and not case.attempt.is_pending
-            if finding and case.world.seats and (news or takes_over or case in closed):
-                verdict = self._publish(case, final=case.closed, on_top=case is current)
-                if news:
-                    case.attempt.announced = verdict
-                    self._archive.catch_up()
-                    self._announce(verdict)
-        for case in self.watchdog.cases:
-            finding, said = case.attempt.finding, case.attempt.announced
-            if said and said.is_fault and case not in own and not case.attempt.verdict.is_fault:
-                case.attempt.announced = None  # it spoke while no other watcher was in touch
-                if not (self._hearsay() or case.attempt.is_falling):
-                    self._announce(case.attempt.verdict)
-            if finding and case.closed and case is not current and not finding.verdict.is_fault and finding.journals:
-                case.attempt.finding = replace(finding, journals={}, snapshot=replace(finding.snapshot, ranks={}))
-        live = [case for case in own if case.attempt.announced and not self.watchdog.is_superseded(case)]
-        self._relay(ruling)
-        hangs = [case.attempt.announced for case in live if case.attempt.has_waiting_ranks]
-        hangs += [ruling.verdict] if ruling.is_hung else []
-        self.hang = max((one for one in hangs if one and one.is_fault), key=lambda one: one.proven, default=None)
-        self.has_a_fault = any(one and one.is_fault for one in (ruling.verdict, *(c.attempt.verdict for c in live)))
-        self.has_blocked_ranks = any(case.has_blocked_ranks for case in self.watchdog.cases if not case.closed)
+        self._judge(last=False)
+        now, coordinator = time.monotonic(), self._coordinator
+        self._publish(last=False)
+        has_leader = self._sync.has_leader
+        decision = self._follower.decision if has_leader else Decision()
+        own = [one for one in coordinator.attempts if not (has_leader and one.view.is_partial)]
+        self._reporter.report(own, now, may_finalize_current=True, is_outdated=decision.is_superseded)
+        self._follower.withdraw([one for one in coordinator.attempts if has_leader and one.view.is_partial])
+        coordinator.release_closed()
+        self._follower.relay(decision)
+        standing = [one for one in own if one.state.announced and not coordinator.is_superseded(one)]
+        self._update_status(standing, decision)
         if self._options.kill:
-            self._end_what_is_faulty(live, ruling, now)
-        self._warn_of_lacks(now)
+            self._end_what_is_faulty(standing, decision, now)
+        self._warn_of_missing_adapters(now)
 
-    def _end_what_is_faulty(self, live: list[Case], ruling: Ruling, now: float) -> None:
-        faulty = [case for case in live if self._should_end(case, now)]
-        is_ordered = self._obeys(ruling)
+    def _judge(self, *, last: bool) -> None:
+        """Update the attempts, and answer the ranks whose waits have timed out."""
+        now = time.monotonic()
+        self._coordinator.update(now, last=last)
+        for attempt in self._coordinator.attempts:
+            if (questions := attempt.view.questions) and not attempt.is_closed:
+                verdict = self._follower.leader_verdict if attempt.view.is_partial else None
+                verdict = verdict or attempt.explain(now, min(question.waited for question in questions))
+                for question in questions:
+                    question.answer(verdict)
+                _log.debug("%s: answered a timeout: %s", attempt.view, verdict.summary)
+
+    def _publish(self, *, last: bool) -> None:
+        decision = self._sync.decision if self._sync.has_peers else None
+        self._sync.send(self._publisher.update(decision, self._notes(lacks_ranks=not self._source.views), last=last))
+
+    def _update_status(self, standing: Sequence[Attempt[LocalView]], decision: Decision) -> None:
+        hangs = [one.state.announced for one in standing if one.state.has_waiting_ranks]
+        hangs += [decision.verdict] if decision.is_hung else []
+        self.hang = max((one for one in hangs if one and one.is_fault), key=lambda one: one.proven, default=None)
+        verdicts = (decision.verdict, *(one.state.verdict for one in standing))
+        self.has_a_fault = any(verdict and verdict.is_fault for verdict in verdicts)
+        attempts = self._coordinator.attempts
+        self.has_blocked_ranks = any(one.view.has_blocked_ranks for one in attempts if not one.is_closed)
+
+    def _end_what_is_faulty(self, standing: Sequence[Attempt[LocalView]], decision: Decision, now: float) -> None:
+        faulty = [one.view for one in standing if one.should_end(now, self._kill_after)]
+        is_ordered = self._follower.must_end(decision, self._kill_after)
         if is_ordered:
-            faulty += self._parts_of(ruling.rendezvous)[-1:]
-        if not self._ender.ended.issuperset(faulty) or (is_ordered and not faulty):
-            if runs_other_worlds(self.watchdog, faulty) and faulty:
-                self._ender.end(faulty)
-            else:
-                self.wants_end = True
+            faulty += self._source.parts_of(decision.rendezvous)[-1:]
+        if faulty or is_ordered:
+            self._ender.end(faulty, (one.view for one in self._coordinator.attempts if one.state.verdict.proven))
         self._ender.tick()
 
-    def _parts_of(self, rendezvous: str) -> list[Case]:
-        return [case for case in self.watchdog.cases.copy() if case.world.rendezvous == rendezvous and case.is_partial]
+    def _warn_of_missing_adapters(self, now: float) -> None:
+        if not self._source.views and self._table.has_unrecorded:
+            self._lacks_adapter_since = self._lacks_adapter_since or now
+            if now - self._lacks_adapter_since >= self._timings.missing_adapter_after:
+                self._lacks_adapter_since = math.inf
+                for missing in self._table.missing_adapters():
+                    self._console.warn(f"no rank has attached. {install_hint(*missing)}")
 
-    def _is_own(self, rendezvous: str, verdict: Verdict) -> bool:
-        """Whether the judge's verdict may be on this watcher's job. One with no world of its own cannot tell."""
-        has_joined = any(case.world.rendezvous for case in self.watchdog.cases.copy())
-        return not has_joined or bool(self._parts_of(rendezvous)) or self._has_a_culprit(verdict)
+    def _conclude(self, shared: Verdict | None, *, is_beside_another_job: bool) -> Verdict:
+        """Store this watcher's last verdicts. Return its own, or the leader's `shared` one if that is the job's."""
+        current, decision = self._coordinator.current, self._sync.decision
+        own = [one for one in self._coordinator.attempts if not (shared and one.view.is_partial)]
+        self._reporter.store_earlier(own, final=True)
+        earlier = self._reporter.earlier_faults(own)
+        if shared and shared.is_fault and decision.is_superseded:
+            names = (name for *first, name in decision.names if (*first,) == decision.attempt)
+            earlier += [f"attempt {name}: {shared.summary}" for name in names]
+        finding = (current.state.finding if current else None) or self._source.nothing_seen()
+        finding = self._complete(finding, earlier[-MOST_EARLIER:], final=True)
+        shared_stands = bool(shared and shared.is_fault) and not (decision.is_superseded or finding.verdict.is_fault)
+        is_leaders = self._sync.has_peers and (current is None or current.view.is_partial or shared_stands)
+        yields = is_leaders and (shared is not None or is_beside_another_job)
+        self._archive.put(current, finding, is_latest=True, if_absent=yields)
+        self.is_relaying = is_leaders and shared is not None and not self._sync.is_leader
+        return shared if is_leaders and shared else finding.verdict
 
-    def _has_a_culprit(self, verdict: Verdict) -> bool:
-        own = {(process.info.host, process.info.pid) for process in self.watchdog.roster.processes.copy().values()}
-        return any((process.host, process.pid) in own for process in verdict.processes)
+    def _announce(self, verdict: Verdict) -> None:
+        self._console.announce(verdict, self.page)
 
-    def _own_ruling(self) -> Ruling:
-        ruling = self._courier.ruling
-        verdict = ruling.verdict or ruling.suspicion
-        return ruling if verdict is None or self._is_own(ruling.rendezvous, verdict) else Ruling()
-
-    def _report(self, *, last: bool = False) -> None:
-        ruling = self._courier.ruling if self._courier.has_company else None
-        self._courier.send(self._reporter.report(ruling, self._notes(is_short=not self.watchdog.cases), last=last))
-
-    def _relay(self, ruling: Ruling) -> None:
-        verdict = ruling.verdict
-        said = (ruling.attempt, identity(verdict)) if verdict and verdict.is_fault else None
-        if verdict and said != self._relayed:
-            is_withdrawal = isinstance(self._relayed, tuple) and self._relayed[0] == ruling.attempt
-            if not self._courier.is_judge and (said or is_withdrawal):
-                (self._announce if ruling.is_unspoken else self._voice.relay)(verdict)
-            self._relayed = said
-
-    def _hearsay(self) -> Verdict | None:
-        ruling = self._own_ruling()
-        return ruling.verdict if ruling.verdict and ruling.verdict.is_fault else ruling.suspicion
-
-    def _obeys(self, ruling: Ruling) -> bool:
-        """Only as far as this watcher's own flags go, and only if it has a part in the faulty world."""
-        verdict = ruling.verdict
-        if verdict is None or not ruling.should_end or not (verdict.proven or self._kill_after < math.inf):
-            return False
-        return bool(self._parts_of(ruling.rendezvous)) or self._has_a_culprit(verdict)
-
-    def _should_end(self, case: Case, now: float) -> bool:
-        processes = [seat.process for seat in case.seats.values()]
-        gone = [process.gone_at for process in processes]
-        gone_at = None if None in gone else max(filter(None, gone), default=now)
-        restarts_left = any(process.info.restarts_left for process in processes)
-        return policy.should_end(case.attempt, now, self._kill_after, gone_at=gone_at, restarts_left=restarts_left)
-
-    def _warn_of_lacks(self, now: float) -> None:
-        """Not at once: a launcher may import the framework in a Python of its own."""
-        if not self.watchdog.cases and self.watchdog.roster.has_blind_spots:
-            self._lacks_since = self._lacks_since or now
-            if now - self._lacks_since >= self._options.timings.missing_adapter_after:
-                self._lacks_since = float("inf")
-                for lack in self.watchdog.roster.lacks():
-                    self._voice.warn(f"no rank has attached. {install_hint(*lack)}")
-
-    def _publish(self, case: Case, *, final: bool, on_top: bool = False) -> Verdict:
-        assert case.attempt.finding
-        if on_top:
-            self._on_top = case
-        finding = self._stamp(case.attempt.finding, (), final=final)
-        self._archive.put(case, finding, on_top=on_top)
-        return finding.verdict
-
-    def _stamp(self, finding: Finding, notes: tuple[str, ...], *, final: bool) -> Finding:
+    def _complete(self, finding: Finding, notes: Sequence[str], final: bool) -> Finding:
         coverage = finding.verdict.coverage
         if self._failure and not finding.verdict.is_fault:
             unknown = replace(finding.verdict, cause="unknown", summary="a fault cannot be ruled out")
             finding = replace(finding, verdict=unknown)
-        own = self._notes(is_short=coverage.seen < coverage.expected or not coverage.seen)
-        return finding.stamped("", (*notes, *own, *self._courier.notes), final=final)
+        own = self._notes(lacks_ranks=coverage.seen < coverage.expected or not coverage.seen)
+        return finding.completed("", (*notes, *own, *self._sync.notes), final=final)
 
-    def _notes(self, *, is_short: bool) -> tuple[str, ...]:
-        """`is_short` of ranks, for which a missing adapter may be the reason."""
-        roster = self.watchdog.roster
-        hints = [install_hint(*lack) for lack in roster.lacks()] if is_short else []
-        return (*hints, *roster.warnings(), *filter(None, [self._failure]))
+    def _notes(self, *, lacks_ranks: bool) -> tuple[str, ...]:
+        """What has gone wrong with watching. Where ranks are missing, a missing adapter may be the reason."""
+        hints = [install_hint(*missing) for missing in self._table.missing_adapters()] if lacks_ranks else []
+        return (*hints, *self._table.warnings(), *filter(None, [self._failure]))

@@ -1,81 +1,67 @@
-"""What a watcher picks from its ranks' states, to send to the judge."""
+"""What a watcher picks from its ranks' states, to send to the leader."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from rankwatch.diagnose import outline, source, stragglers, wait_graph, wording
 from rankwatch.snapshot import RankState, Snapshot
 from rankwatch.stack import Frame, Stack
-from rankwatch.task import ANY, State
 from rankwatch.text import shorten, spell_labels
-from rankwatch.watch.cluster.detail import Detail
-from rankwatch.watch.cluster.messages import Brief
-from rankwatch.watch.watchdog import IMPATIENCE
+from rankwatch.watch.cluster.dump_codec import DumpContent
+from rankwatch.watch.cluster.messages import RankStatus
+from rankwatch.watch.timings import WatchTimings
 
-_STUCK = 0.7
-_MOST_MARKED = 256
 _MOST_OPEN = 64
 _MOST_TIMED = 4
 _MOST_SOURCES = 8
 _WIDEST = 120
 
 
-def brief(state: RankState) -> Brief:
+def status_of(state: RankState) -> RankStatus:
+    """Return a rank's line in a heartbeat."""
     awaited = [task for task in state.history.unfinished if task.awaited_at is not None and not state.ending]
     awaited = [task for task in awaited if not wait_graph.is_listener(task)]
     task = awaited[0] if awaited else state.tasks[-1] if state.tasks else None
     status = "stopped" if state.stopped else "waiting" if awaited else "running" if task else "starting"
     if ending := state.ending:
         status = ending.signal or ("vanished" if ending.vanished else f"exit {ending.exit_code or 0}")
-    call = where = ""
+    call = kind = site = where = ""
     if task:
         call = f"{task.spelled} on {wording.group_name(task.group)}" + (f", call {task.seq:,}" if task.seq else "")
-        where = wording.where(task.stack) + spell_labels(task.labels)
+        kind, site = wording.call_kind(task), wording.where(task.stack)
+        where = site + spell_labels(task.labels)
     clock = (awaited[0].awaited_at if awaited else None, state.steady_for, state.polled_at, state.free_threads)
-    return Brief(state.rank, status, shorten(call, _WIDEST), shorten(where, _WIDEST), *clock)
+    call, where, kind, site = (shorten(text, _WIDEST) for text in (call, where, kind, site))
+    return RankStatus(state.rank, status, call, where, *clock, kind, site)
 
 
-def is_stuck(snapshot: Snapshot, state: RankState) -> bool:
-    """Whether a wait has lasted long enough for the judge to look. One that the rank works beside gets longer."""
-    patience = _STUCK if state.steady_for >= _STUCK else min(IMPATIENCE, snapshot.stall_after)
-    return bool(wait_graph.waits(snapshot, state, patience))
+def is_stuck(snapshot: Snapshot, state: RankState, timings: WatchTimings) -> bool:
+    """Return whether a wait is long enough for the leader to look. One that the rank works beside gets longer."""
+    is_idle = state.steady_for >= timings.stuck_after
+    least = timings.stuck_after if is_idle else min(timings.suspect_after, snapshot.stall_after)
+    return bool(wait_graph.waits(snapshot, state, least))
 
 
-def marks(snapshot: Snapshot) -> dict[bytes, tuple[int, ...]]:
-    """Digests at round sequence numbers, of which two nodes share one though they report at different instants."""
-    found: dict[bytes, tuple[int, ...]] = {}
-    for state in snapshot.ranks.values():
-        for channel, tasks in state.history.numbered.items():
-            last = tasks[state.history.counts[channel]]
-            others = (last.peer,) if last.is_message else last.group.members if last.group else ()
-            if channel.group in snapshot.uncounted or all(other in snapshot.ranks or other == ANY for other in others):
-                continue
-            key = hashlib.blake2b(ascii(tuple(channel)).encode(), digest_size=8).digest()
-            if key not in found and len(found) < _MOST_MARKED:
-                top = last.seq - (last.state is State.ISSUED)
-                marked = (tasks.get(seq) for seq in {top >> bits << bits for bits in range(12)})
-                pairs = ((task.seq, task.digest) for task in marked if task and task.state is not State.ISSUED)
-                found[key] = (state.rank, *(number for pair in pairs for number in pair))
-    return found
-
-
-def depth(size: int) -> int:
-    """How many recent tasks each rank sends. The judge asks a few ranks for more."""
+def _depth(size: int) -> int:
+    """How many recent tasks each rank sends. The leader asks a few ranks for more."""
     return max(8, min(256, 32768 // size))
 
 
-def detail(snapshot: Snapshot, deep: Collection[int], *, timed: bool, is_stall: bool = False) -> Detail:
-    """A stall may be a healthy job's, and is explained by where the ranks are now, so less is told of it."""
-    states = [_excerpt(state, snapshot.size, state.rank in deep, timed) for state in snapshot.ranks.values()]
-    files = dict.fromkeys(file for state in states if state.rank in deep for file in _files(state))
+def dump_content(snapshot: Snapshot, in_full: Collection[int], *, timed: bool, is_stall: bool = False) -> DumpContent:
+    """Return what a dump holds: each rank's open and recent tasks, and all tasks and the source of those `in_full`.
+
+    `timed` adds the calls' durations, for finding stragglers. A stall may be a healthy job's, and is explained by where
+    the ranks are now, so less is told of it.
+    """
+    states = [_excerpt(state, snapshot.size, state.rank in in_full, timed) for state in snapshot.ranks.values()]
+    files = dict.fromkeys(file for state in states if state.rank in in_full for file in _files(state))
     frames = {frame for state in states if files for stack in _stacks(state, is_stall) for frame in stack}
     texts = {file: text for file in list(files)[:_MOST_SOURCES] if (text := snapshot.sources.get(file)) is not None}
     sources = {file: outline.of(text, _lines_to_show(texts, file, frames)) for file, text in texts.items()}
-    told = [state if state.rank in deep and not is_stall else _without_messages(state) for state in states]
-    return Detail(told, snapshot.uncounted, sources)
+    told = [state if state.rank in in_full and not is_stall else _without_messages(state) for state in states]
+    return DumpContent(told, snapshot.uncounted, sources)
 
 
 def _without_messages(state: RankState) -> RankState:
@@ -101,14 +87,14 @@ def _lines_to_show(texts: Mapping[str, str], file: str, frames: Collection[Frame
     return {frame.line + step for frame in (*own, *deciders) for step in range(-source.AROUND, source.AROUND + 1)}
 
 
-def _excerpt(state: RankState, size: int, is_deep: bool, timed: bool) -> RankState:
+def _excerpt(state: RankState, size: int, is_in_full: bool, timed: bool) -> RankState:
     timings = stragglers.timings(state, max(32, min(1024, (1 << 19) // size))) if timed else {}
     busiest = sorted(timings, key=lambda channel: -len(timings[channel].seconds))[:_MOST_TIMED]
     state = replace(state, tasks=state.history, timings={channel: timings[channel] for channel in busiest})
     state = replace(state, messaging=stragglers.messaging(state)) if timed else state
-    if is_deep:
+    if is_in_full:
         return state
-    most, history = depth(size), state.history
+    most, history = _depth(size), state.history
     kept = {task.index: task for task in (*history.unfinished[:_MOST_OPEN], *history.failed[:4], *history[-most:])}
     # Every rank declares every group of PyTorch's and Paddle's, member or not.
     used = {channel.group for channel in state.heads}

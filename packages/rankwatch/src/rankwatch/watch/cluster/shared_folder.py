@@ -17,10 +17,13 @@ NAME = "exchange"
 
 
 class SharedFolder(Exchange):
+    """An exchange in which each name is a file below one folder."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def put(self, name: str, data: bytes) -> None:
+        """Replace a file."""
         path = self._path / name
         try:
             replace_file(path, [data])
@@ -29,6 +32,7 @@ class SharedFolder(Exchange):
             replace_file(path, [data])
 
     def get(self, name: str, most: int) -> bytes | None:
+        """Read the beginning of a file. What is no regular file reads as empty."""
         try:
             descriptor = os.open(os.path.join(self._path, name), os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
@@ -40,13 +44,14 @@ class SharedFolder(Exchange):
             os.close(descriptor)
 
     def names(self, prefix: str) -> list[str]:
+        """List a folder, without the files that are being written."""
         try:
             return [name for name in os.listdir(self._path / prefix) if not name.startswith(".")]
         except FileNotFoundError:
             return []
 
     def claim(self, name: str) -> bool:
-        """The server decides who has made a directory."""
+        """Make a directory. The file server decides who was first."""
         make_folders((self._path / name).parent, self._path.parent)
         try:
             (self._path / name).mkdir()
@@ -57,4 +62,5 @@ class SharedFolder(Exchange):
 
 @hookimpl(trylast=True)
 def rankwatch_open_exchange(folder: Path) -> Exchange:
+    """Open the exchange in the run folder, unless another plugin offers one."""
     return SharedFolder(folder / NAME)

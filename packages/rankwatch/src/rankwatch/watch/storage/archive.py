@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import threading
 import time
@@ -16,23 +17,26 @@ from rankwatch.plugins import Plugins
 from rankwatch.watch.evidence import Finding
 from rankwatch.watch.storage import disclosure
 from rankwatch.watch.storage.folder import Run, RunFolder
+from rankwatch.watch.timings import WatchTimings
 
 PAGE = "report.html"
 
-_HEAD_START = 1.0
-_STALLED = 10.0
-_LONGEST_HOOK = 60.0
+_log = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
     finding: Finding
-    on_top: bool
+    is_latest: bool
     with_reports: bool
     if_absent: bool
 
 
 class Archive:
-    def __init__(self, path: Path, run: Run, plugins: Plugins, warn: Callable[[str], None]) -> None:
+    """A queue of findings for the run folder, and the thread that renders and writes them."""
+
+    def __init__(
+        self, path: Path, run: Run, plugins: Plugins, warn: Callable[[str], None], timings: WatchTimings
+    ) -> None:
         self.path = path
         self.run = run
         self.names: dict[object, str] = {}
@@ -40,6 +44,7 @@ class Archive:
         self._folder = RunFolder(path)
         self._plugins = plugins
         self._warn = warn
+        self._timings = timings
         self._has_warned = self._has_begun = self._is_busy = False
         self._stalls_at = math.inf
         self._unstored: tuple[Finding, list[Report]] | None = None
@@ -47,7 +52,7 @@ class Archive:
         self._changed = threading.Condition()
 
     def begin(self, *, is_new_run: bool) -> None:
-        """Nothing is written before this: an earlier run's verdict may have to be set aside."""
+        """Start writing. Nothing is written before this: a new run sets an earlier run's verdict aside."""
         if not self._has_begun:
             try:
                 if is_new_run:
@@ -58,22 +63,26 @@ class Archive:
                     self._wake()
 
     def put(
-        self, attempt: object, finding: Finding, *, on_top: bool, with_reports: bool = True, if_absent: bool = False
+        self, attempt: object, finding: Finding, *, is_latest: bool, with_reports: bool = True, if_absent: bool = False
     ) -> None:
-        """`on_top`: the folder as a whole describes this attempt. `if_absent`: unless it has a verdict already."""
+        """Queue an attempt's finding, in place of one that still waits.
+
+        `is_latest`: the folder as a whole describes this attempt. `if_absent`: unless it has a verdict already.
+        """
         with self._changed:
             waiting = self._queue.pop(attempt, None)
             with_reports |= waiting is not None and waiting.with_reports
-            self._queue[attempt] = _Entry(finding, on_top, with_reports, if_absent)
+            self._queue[attempt] = _Entry(finding, is_latest, with_reports, if_absent)
             self._wake()
 
     def name_of(self, attempt: object) -> str:
+        """Return the name of an attempt's folder, once all is written."""
         self.drain()
         return self.names.get(attempt, "0")
 
     def catch_up(self) -> None:
-        """Before a verdict is printed, as whoever reads it may open the files at once."""
-        self.drain(time.monotonic() + _HEAD_START)
+        """Wait a moment for the files, as whoever reads a printed verdict may open them at once."""
+        self.drain(time.monotonic() + self._timings.store_wait)
 
     def drain(self, until: float = math.inf) -> None:
         """Wait until all is written, or the folder has stalled."""
@@ -91,6 +100,7 @@ class Archive:
 
     @property
     def page(self) -> Path:
+        """The path of the report page."""
         return self.path / self._folder.displaced.get(PAGE, PAGE)
 
     def store_elsewhere(self, path: Path) -> bool:
@@ -103,17 +113,20 @@ class Archive:
         return False
 
     def give_up(self) -> None:
+        """Take the folder for stalled, and never wait for it again."""
         self._stalls_at = -math.inf
-        self.complain(OSError(0, "it does not answer"))
+        self.warn_once(OSError(0, "it does not answer"))
 
-    def complain(self, error: OSError) -> None:
+    def warn_once(self, error: OSError) -> None:
+        """Warn that the folder cannot be written, unless that has been said."""
+        _log.debug("cannot write to %s: %s", self.path, error)
         if not self._has_warned:
             self._has_warned = True
             self._warn(f"cannot write to {self.path} ({error.strerror}); verdicts are still printed")
 
     def _wake(self) -> None:
         if self._has_begun and self._queue and not self._is_busy:
-            threading.Thread(target=self._work, daemon=True).start()
+            threading.Thread(target=self._work, name="archive", daemon=True).start()
             self._is_busy = True
 
     def _work(self) -> None:
@@ -121,7 +134,7 @@ class Archive:
             with self._changed:
                 attempt = next(iter(self._queue))
                 entry = self._queue.pop(attempt)
-                self._allow(_STALLED)
+                self._allow(self._timings.folder_timeout)
             self._store(attempt, entry)
         finally:
             with self._changed:
@@ -136,29 +149,30 @@ class Archive:
             if entry.if_absent and self._folder.has_verdict():
                 return
             # Another watcher may have left one there, of an earlier attempt or of its own ranks alone.
-            with_reports = with_reports or (entry.on_top and self._folder.has_verdict())
+            with_reports = with_reports or (entry.is_latest and self._folder.has_verdict())
             if attempt not in self.names:
                 self.names[attempt] = self._folder.new_attempt()
         except OSError as error:
-            self.complain(error)
+            self.warn_once(error)
         finding = entry.finding.named(self.names.get(attempt, "0"))
-        self._allow(_LONGEST_HOOK)
+        self._allow(self._timings.hook_timeout)
         reports = []
         if with_reports:
             reports = self._plugins.call(
                 "rankwatch_report", expect=Report, verdict=finding.verdict, snapshot=finding.snapshot
             )
         finding = disclosure.for_storage(finding, reports)
-        self._allow(_STALLED)
-        run = replace(self.run, attempt=finding.verdict.attempt) if entry.on_top else None
+        self._allow(self._timings.folder_timeout)
+        run = replace(self.run, attempt=finding.verdict.attempt) if entry.is_latest else None
         try:
             self._folder.store(finding, reports, run)
+            _log.debug("stored attempt %s: %s", finding.verdict.attempt, finding.verdict.cause)
             self._unstored = None if run else self._unstored
         except OSError as error:
-            self.complain(error)
+            self.warn_once(error)
             self._unstored = (finding, reports) if run else self._unstored
-        self._allow(_LONGEST_HOOK)
-        if entry.on_top and with_reports:
+        self._allow(self._timings.hook_timeout)
+        if entry.is_latest and with_reports:
             self._plugins.call("rankwatch_verdict", verdict=finding.verdict, folder=self.path)
 
     def _allow(self, seconds: float) -> None:

@@ -13,14 +13,14 @@ from rankwatch.journal import notes, spool
 from rankwatch.stack import Raised
 from rankwatch.text import printable
 from rankwatch.verdict import Verdict
-from rankwatch.watch.cluster import testimony
-from rankwatch.watch.evidence import Finding
+from rankwatch.watch.evidence import EvidenceFile, Finding
 
 _BEGINNING = 40
 """A verdict shows at least this much of an exception."""
 
 
 def for_storage(finding: Finding, reports: Sequence[Report]) -> Finding:
+    """Return a finding without the source lines and exception messages that its reports do not show."""
     shown = _shown_lines(finding.verdict, reports)
     sources = {file: _outline(text, shown) for file, text in finding.evidence.sources.items()}
     mentioned = _Mentions(finding.verdict)
@@ -29,7 +29,7 @@ def for_storage(finding: Finding, reports: Sequence[Report]) -> Finding:
         if name.endswith(spool.NOTES):
             journals[name] = [notes.without_messages(b"".join(parts), mentioned)]
         else:
-            journals[name] = parts.without_details(mentioned) if isinstance(parts, testimony.Packed) else parts
+            journals[name] = parts.without_details(mentioned) if isinstance(parts, EvidenceFile) else parts
     return replace(finding, evidence=replace(finding.evidence, sources=sources), journals=journals)
 
 

@@ -30,11 +30,13 @@ LARGEST = 64 * 1024 * 1024
 
 
 class UnreadableError(Exception):
-    """Its message names the file and the cause."""
+    """A path cannot be read as a run. Its message names the file and the cause."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """The content of run.json."""
+
     attempt: str = ""
     """The attempt that verdict.json describes; empty until there is one."""
     spool: str = ""
@@ -44,7 +46,7 @@ class Run:
 
 
 class RunFolder:
-    """Each method may raise OSError."""
+    """Writes one run folder. Each method may raise OSError."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -53,7 +55,7 @@ class RunFolder:
         self._mine: set[str] = set()
 
     def open(self, run: Run) -> None:
-        """An earlier run's verdict must not pass for this one's, and must not be lost."""
+        """Begin a new run. An earlier run's verdict is set aside: it must neither pass for this one's nor be lost."""
         make_folders(self.path, self.path)
         verdict = self._place(VERDICT)
         if verdict.is_file():
@@ -64,9 +66,11 @@ class RunFolder:
         self._write(self._place(RUN), [_encode(run)])
 
     def has_verdict(self) -> bool:
+        """Return whether verdict.json exists."""
         return self._place(VERDICT).exists()
 
     def new_attempt(self) -> str:
+        """Make the next attempt's folder, and return its name."""
         make_folders(self.path / ATTEMPTS, self.path)
         number = max(map(int, attempts(self.path)), default=0)
         while True:
@@ -78,7 +82,7 @@ class RunFolder:
                     return str(number)
 
     def store(self, finding: Finding, reports: Iterable[Report], run: Run | None) -> None:
-        """With `run`, this is the attempt that the folder as a whole describes.
+        """Write a finding's evidence and reports. With `run`, the folder as a whole describes this attempt.
 
         The verdict is small, and is written even when the disk has no room for the evidence.
         """
@@ -95,12 +99,12 @@ class RunFolder:
                 (folder / file).unlink(missing_ok=True)
             raise
         finally:
-            on_top = run is not None and not self._would_hide_a_fault(finding)
-            if run and on_top:
+            is_latest = run is not None and not self._would_hide_a_fault(finding)
+            if run and is_latest:
                 self._write(self._place(RUN), [_encode(run)])
             for report in sorted(reports, key=lambda report: report.name == VERDICT):
                 plain, text = Path(Path(report.name).name), [report.text.encode(errors="backslashreplace")]
-                names = [plain.with_stem(f"{plain.stem}-{name}").name, *[plain.name] * on_top]
+                names = [plain.with_stem(f"{plain.stem}-{name}").name, *[plain.name] * is_latest]
                 for path in [self._place(one, plain.name) for one in names]:
                     self._write(path, text)
                 if ownership.needs_a_copy(plain.name):
@@ -118,7 +122,7 @@ class RunFolder:
         if verdict.coverage.seen == verdict.coverage.expected > 0:
             return False
         with contextlib.suppress(UnreadableError):
-            other = load(self._place(VERDICT), _Headline, 1)
+            other = load(self._place(VERDICT), _StoredVerdict, 1)
             saw_more = other.coverage.seen > verdict.coverage.seen
             knows_more = saw_more and other.final if verdict.culprits else saw_more or bool(other.culprits)
             return knows_more and other.attempt not in self._mine and not finding.evidence.nodes
@@ -129,7 +133,7 @@ class RunFolder:
 
 
 @dataclass(frozen=True)
-class _Headline:
+class _StoredVerdict:
     attempt: str = ""
     final: bool = False
     culprits: tuple[int, ...] = ()
@@ -137,6 +141,7 @@ class _Headline:
 
 
 def attempts(folder: Path) -> list[str]:
+    """Return the names of a run folder's attempts, oldest first."""
     return sorted((path.name for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()), key=int)
 
 
@@ -145,6 +150,7 @@ def _encode(value: object) -> bytes:
 
 
 def load(path: Path, kind: type[T], newest: int) -> T:
+    """Read a JSON file whose format is at most `newest`. It raises UnreadableError."""
     try:
         if not path.is_file():
             raise UnreadableError(f"{path} is missing")

@@ -17,7 +17,7 @@ _BEGINNINGS = {
 
 
 def is_ours(path: Path, kind: str) -> bool:
-    """Whether the file begins as rankwatch's file of that name does. It must be one of the four that are built in."""
+    """Return whether a file begins as rankwatch's file named `kind` does, which is one of the four built-in ones."""
     if path.is_symlink() or not path.is_file():
         return False
     with open(path, "rb") as file:
@@ -25,7 +25,7 @@ def is_ours(path: Path, kind: str) -> bool:
 
 
 def to_write(path: Path, kind: str = "") -> Path:
-    """The path, or one beside it if the user's file is there. `kind` is its name without an attempt's number."""
+    """Return the path, or one beside it if the user's file is there. `kind` is its name without an attempt's number."""
     kind = kind or path.name
     while (path.exists() or path.is_symlink()) and not _may_replace(path, kind):
         path = path.with_name(PREFIX + path.name)
@@ -41,6 +41,7 @@ def _may_replace(path: Path, kind: str) -> bool:
 
 
 def to_read(path: Path) -> Path:
+    """Return where rankwatch's file of this name is: there, or beside the user's."""
     beside = path.with_name(PREFIX + path.name)
     return beside if beside.is_file() and not is_ours(path, path.name) else path
 
@@ -55,4 +56,5 @@ def _are_equal(one: Path, other: Path) -> bool:
 
 
 def needs_a_copy(name: str) -> bool:
+    """Return whether a report can be told from a user's file only by a copy in its attempt's folder."""
     return name == _TEXT or name not in _BEGINNINGS

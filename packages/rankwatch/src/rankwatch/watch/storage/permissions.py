@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def mode_in(parent: Path) -> int:
-    """For a new folder. The umask may take more away."""
+    """Return the mode for a new folder in `parent`. The umask may take more away."""
     is_shared = bool(parent.stat().st_mode & stat.S_ISGID)
     with contextlib.suppress(OSError):
         is_shared = is_shared or "system.posix_acl_default" in os.listxattr(parent)

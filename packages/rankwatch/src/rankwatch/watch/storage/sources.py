@@ -14,7 +14,7 @@ _MOST_FILES = 32
 
 
 class Sources(Mapping[str, str]):
-    """Iterating gives the files that have been read, whose outlines the run folder keeps."""
+    """The text of source files by path. Iterating gives those that have been read, whose outlines are stored."""
 
     def __init__(self, started_at: float) -> None:
         self._started_at = started_at

@@ -1,4 +1,4 @@
-"""The body of a parcel: ranks' states, with each group and stack written once."""
+"""The body of a dump: ranks' states, with each group and stack written once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rankwatch.journal.layout import STATES
 from rankwatch.snapshot import Bookmark, Ending, Head, History, Messaging, RankState, ThreadStack, Timings
 from rankwatch.stack import Frame, Raised, Stack
 from rankwatch.task import Channel, CommTask, GroupInfo, Label
-from rankwatch.watch.cluster import messages
+from rankwatch.watch.cluster import codec
 
 _MOST_MEMBERS = 1 << 20
 _STATE_NUMBERS = {state: number for number, state in enumerate(STATES)}
@@ -76,29 +76,34 @@ class _Body(Struct, array_like=True):
     plans: tuple[str, ...] = ()
 
 
-class Detail(NamedTuple):
+class DumpContent(NamedTuple):
+    """The decoded body of a node's dump."""
+
     states: Sequence[RankState]
     uncounted: frozenset[str] = frozenset()
     sources: Mapping[str, str] = {}
 
 
-class Packer:
-    """It remembers groups' members, which are dear to go through in a large world."""
+class DumpEncoder:
+    """Encodes the bodies of one node's dumps. It caches groups' members, which are costly to list in a large world."""
 
     def __init__(self) -> None:
         self._runs: dict[str, _Runs] = {}
 
-    def pack(self, detail: Detail) -> bytes:
+    def encode(self, content: DumpContent) -> bytes:
+        """Return the bytes of a body."""
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[Stack, int] = {}
         self._stack_ids: dict[int, int] = {}
         self._groups: dict[tuple[str, _Runs, int | None, int, str, int], int] = {}
         self._plans: dict[str, int] = {}
-        ranks = [self._rank(state) for state in detail.states]
+        ranks = [self._rank(state) for state in content.states]
         stacks = [[self._frames.setdefault(frame, len(self._frames)) for frame in stack] for stack in self._stacks]
         frames = [(frame.file, frame.line, frame.function) for frame in self._frames]
-        body = _Body(frames, stacks, list(self._groups), ranks, detail.uncounted, dict(detail.sources), (*self._plans,))
-        return messages.encode(body)
+        body = _Body(
+            frames, stacks, list(self._groups), ranks, content.uncounted, dict(content.sources), (*self._plans,)
+        )
+        return codec.encode(body)
 
     def _rank(self, state: RankState) -> _Rank:
         timings = [
@@ -141,8 +146,8 @@ class Packer:
         return self._groups.setdefault((*row, self._stack(group.stack)), len(self._groups))
 
 
-class Unpacker:
-    """Equal groups, stacks and plans of different nodes become one object."""
+class DumpDecoder:
+    """Decodes the bodies of dumps. Equal groups, stacks and plans of different nodes become one object."""
 
     def __init__(self) -> None:
         self._stacks: dict[tuple[tuple[str, int, str], ...], Stack] = {}
@@ -150,17 +155,17 @@ class Unpacker:
         self._groups: dict[object, GroupInfo] = {}
         self._plans: dict[str, str] = {}
 
-    def unpack(self, data: bytes, offset: float) -> Detail:
-        """Each time moves by `offset`. Raises Damaged."""
-        body = messages.decode(data, _Body)
+    def decode(self, data: bytes, offset: float) -> DumpContent:
+        """Return the content of a body, with each time moved by `offset`. It raises DamagedMessage."""
+        body = codec.decode(data, _Body)
         try:
             stacks = [self._stack(tuple(body.frames[number] for number in stack)) for stack in body.stacks]
             groups = [self._group(*row[:5], stacks[row[5]]) for row in body.groups]
             plans = [self._plans.setdefault(plan, plan) for plan in body.plans]
             states = [_state(rank, stacks, groups, self._bookmark(rank, plans, offset), offset) for rank in body.ranks]
         except (IndexError, ValueError, OverflowError) as error:
-            raise messages.Damaged("is damaged") from error
-        return Detail(states, body.uncounted, body.sources)
+            raise codec.DamagedMessage("is damaged") from error
+        return DumpContent(states, body.uncounted, body.sources)
 
     def _stack(self, frames: tuple[tuple[str, int, str], ...]) -> Stack:
         if frames not in self._stacks:
@@ -189,13 +194,16 @@ class Unpacker:
 
 
 def without_details(data: bytes, shown: Callable[[Raised], str]) -> bytes:
-    """A body with no source code, in which an exception keeps what is shown of its message. Raises Damaged."""
-    body = messages.decode(data, _Body)
+    """Return a body with no source code, in which an exception keeps what is `shown` of its message.
+
+    It raises DamagedMessage.
+    """
+    body = codec.decode(data, _Body)
     body.sources = {}
     for task in (task for rank in body.ranks for task in rank.tasks):
         if task.handling:
             task.handling = task.handling.cut_to(shown(task.handling))
-    return messages.encode(body)
+    return codec.encode(body)
 
 
 def _state(r: _Rank, stacks: list[Stack], groups: list[GroupInfo], mark: Bookmark | None, offset: float) -> RankState:

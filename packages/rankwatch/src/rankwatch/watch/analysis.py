@@ -14,28 +14,34 @@ from rankwatch.journal.reader import JournalReader
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch import evidence
-from rankwatch.watch.cluster import messages, testimony
+from rankwatch.watch.cluster import evidence as cluster_evidence
+from rankwatch.watch.coordinator import Coordinator
 from rankwatch.watch.evidence import Evidence, Finding
-from rankwatch.watch.roster import Roster
+from rankwatch.watch.local.host import LocalHost
+from rankwatch.watch.local.process_table import ProcessTable
+from rankwatch.watch.local.source import LocalSource
 from rankwatch.watch.storage import folder, ownership
 from rankwatch.watch.storage.folder import ATTEMPTS, EVIDENCE, RUN, Run, UnreadableError
-from rankwatch.watch.timings import Timings
-from rankwatch.watch.watchdog import IMPATIENCE, Watchdog
+from rankwatch.watch.timings import WatchTimings
 
 
 def analyze(path: Path, plugins: Plugins) -> Verdict:
+    """Return the verdict of `examine`."""
     return examine(path, plugins).verdict
 
 
 def examine(path: Path, plugins: Plugins) -> Finding:
-    """`path` is a run folder, one of its attempts, a file in either, a spool, or another tool's dumps."""
+    """Judge a run folder, one of its attempts, a file in either, a spool, or another tool's dumps.
+
+    It raises UnreadableError.
+    """
     if not path.exists():
         raise UnreadableError(f"{path} does not exist")
     if path.is_file():
         earlier = path.parent / ATTEMPTS / path.stem.rpartition("-")[2]
         if (
             path.name.removeprefix(ownership.PREFIX)
-            in (RUN, EVIDENCE, folder.VERDICT, "report.txt", "report.html", testimony.FILE)
+            in (RUN, EVIDENCE, folder.VERDICT, "report.txt", "report.html", cluster_evidence.FILE)
             or earlier.is_dir()
         ):
             path = earlier if earlier.is_dir() else path.parent
@@ -56,7 +62,7 @@ def examine(path: Path, plugins: Plugins) -> Finding:
     if path.parent.name == ATTEMPTS:
         raise UnreadableError(f"{path / EVIDENCE} is missing; evidence is kept for faults and for the last attempt")
     if any(path.glob(f"*{spool.NOTES}")):
-        return _from_spool(path, plugins, IMPATIENCE)
+        return _from_spool(path, plugins, WatchTimings().suspect_after)
     return _from_dump(path, plugins, f"holds no rank: it has no {RUN}, no journal and no dump")
 
 
@@ -73,24 +79,10 @@ def _from_dump(path: Path, plugins: Plugins, otherwise: str) -> Finding:
     return replace(finding, verdict=replace(finding.verdict, notes=(*dump.notes, *verdict.notes), final=True))
 
 
-def finding_of(path: Path, plugins: Plugins) -> Finding:
-    """Of an attempt that several watchers saw."""
-    stored = folder.load(path / EVIDENCE, Evidence, evidence.FORMAT)
-    file = path / testimony.FILE
-    try:
-        if not file.is_file():
-            raise messages.Damaged("is missing")
-        with open(file, "rb") as source:
-            said = messages.decode(source.read(testimony.LARGEST + 1), testimony.Testimony, testimony.LARGEST)
-    except messages.Damaged as error:
-        raise UnreadableError(f"{file} {error}") from error
-    return testimony.Reading().weigh(said, stored, stored.sources, plugins)
-
-
 def _from_evidence(path: Path, plugins: Plugins) -> Finding:
     stored = folder.load(path / EVIDENCE, Evidence, evidence.FORMAT)
     if stored.nodes:
-        return finding_of(path, plugins).stamped(stored.attempt, stored.notes, final=stored.final)
+        return cluster_evidence.load_finding(path, plugins).completed(stored.attempt, stored.notes, final=stored.final)
     readers = {member.journal: JournalReader(path, Path(member.journal).name) for member in stored.members}
     for reader in readers.values():
         reader.read()
@@ -100,22 +92,23 @@ def _from_evidence(path: Path, plugins: Plugins) -> Finding:
     members = tuple(member for member in stored.members if member.journal not in lost or member.ending)
     if len(lost) == len(readers):
         raise UnreadableError("; ".join([f"{path} holds no rank", *stored.notes, *losses]))
-    finding = evidence.weigh(replace(stored, members=members), readers, stored.sources, plugins)
-    verdict = finding.stamped(stored.attempt, stored.notes, final=stored.final).verdict
+    finding = evidence.judge_journals(replace(stored, members=members), readers, stored.sources, plugins)
+    verdict = finding.completed(stored.attempt, stored.notes, final=stored.final).verdict
     return replace(finding, verdict=replace(verdict, notes=tuple(dict.fromkeys((*verdict.notes, *losses)))))
 
 
 def _from_spool(path: Path, plugins: Plugins, stall_after: float) -> Finding:
-    roster = Roster(path, owned=False)
-    watchdog = Watchdog(roster, plugins, stall_after, Timings())
+    timings = WatchTimings()
+    table = ProcessTable(path, timings, is_owned=False)
+    coordinator = Coordinator(LocalSource(LocalHost(table, plugins, stall_after, timings)), stall_after, timings)
     try:
-        watchdog.tick()
+        coordinator.update(time.monotonic())
         time.sleep(STEADY + 0.1)
-        watchdog.tick()
-        watchdog.tick(last=True)
+        coordinator.update(time.monotonic())
+        coordinator.update(time.monotonic(), last=True)
     finally:
-        roster.close()
-    case = watchdog.current()
-    if case is None or case.attempt.finding is None:
-        raise UnreadableError("; ".join([f"{path} holds no rank of this machine", *roster.warnings()]))
-    return case.attempt.finding.stamped("", tuple(roster.warnings()), final=False)
+        table.close()
+    current = coordinator.current
+    if current is None or current.state.finding is None:
+        raise UnreadableError("; ".join([f"{path} holds no rank of this machine", *table.warnings()]))
+    return current.state.finding.completed("", tuple(table.warnings()), final=False)

@@ -19,34 +19,45 @@ from rankwatch import frameworks
 from rankwatch.journal import dumps, spool
 from rankwatch.snapshot import ThreadStack
 from rankwatch.stack import Frame, without_ours
-from rankwatch.watch.process import Watched
+from rankwatch.watch.local.process import WatchedProcess
+from rankwatch.watch.timings import WatchTimings
 
 _MOST_WORKERS = 16
-_SPY_TIMEOUT = 5.0
-_ANSWER_TIMEOUT = 0.6
-_BUDGET = 10.0
 
 
-def take(rank: Watched, others: Mapping[int, Watched], *, may_signal: bool) -> tuple[ThreadStack, ...]:
-    """Nothing here pauses the rank. A signal is the last resort, for one that holds the GIL or has no monitor."""
+def take(
+    rank: WatchedProcess, others: Mapping[int, WatchedProcess], timings: WatchTimings, *, may_signal: bool
+) -> tuple[ThreadStack, ...]:
+    """Return the stacks of a rank, and of its workers if it is in a data loader.
+
+    Nothing here pauses the rank. A signal is the last resort, for one that holds the GIL or has no monitor.
+    """
     if not rank.visible:
-        return _ask(rank)
-    deadline = time.monotonic() + _BUDGET
-    stacks = _spy(rank.info.pid) or _ask(rank) or (_signal(rank.info.pid, rank) if may_signal else ())
+        return _from_monitor(rank, timings)
+    deadline = time.monotonic() + timings.stacks_timeout
+    stacks = (
+        _from_py_spy(rank.info.pid, timings)
+        or _from_monitor(rank, timings)
+        or (_from_signal(rank.info.pid, rank, timings) if may_signal else ())
+    )
     if any(frameworks.LOADER.search(frame.file) for thread in stacks for frame in thread.stack):
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(rank.info.pid).children(recursive=True)[:_MOST_WORKERS]:
                 if time.monotonic() < deadline:
                     owner = others.get(child.pid, rank)  # a forked worker answers in its parent's file
-                    stacks += _spy(child.pid) or (_signal(child.pid, owner) if may_signal else ())
+                    stacks += _from_py_spy(child.pid, timings) or (
+                        _from_signal(child.pid, owner, timings) if may_signal else ()
+                    )
     return stacks
 
 
-def _spy(pid: int) -> tuple[ThreadStack, ...]:
+def _from_py_spy(pid: int, timings: WatchTimings) -> tuple[ThreadStack, ...]:
     program = shutil.which("py-spy", path=os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", ""))))
     command = [str(program), "dump", "--nonblocking", "--json", "--pid", str(pid)]
     try:
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_SPY_TIMEOUT, check=False)
+        done = subprocess.run(
+            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timings.py_spy_timeout, check=False
+        )
         threads, folder = json.loads(done.stdout), os.readlink(f"/proc/{pid}/cwd")
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return ()
@@ -62,37 +73,37 @@ def _spy(pid: int) -> tuple[ThreadStack, ...]:
     return tuple(ThreadStack(pid, stack, n == main) for n, stack in enumerate(stacks) if stack)
 
 
-def _ask(rank: Watched) -> tuple[ThreadStack, ...]:
+def _from_monitor(rank: WatchedProcess, timings: WatchTimings) -> tuple[ThreadStack, ...]:
     if not rank.reader.notes.joins or rank.stopped:
         return ()
     request, start = Path(f"{rank.stem}{spool.ASK}"), _dump_size(rank)
     with contextlib.suppress(OSError):
         request.touch()
-        deadline = time.monotonic() + _ANSWER_TIMEOUT
+        deadline = time.monotonic() + timings.stack_request_timeout
         while request.exists() and time.monotonic() < deadline:
             time.sleep(0.02)
         request.unlink(missing_ok=True)
-    return _answer(rank.info.pid, rank, start)
+    return _read_dump(rank.info.pid, rank, start)
 
 
-def _signal(pid: int, owner: Watched) -> tuple[ThreadStack, ...]:
+def _from_signal(pid: int, owner: WatchedProcess, timings: WatchTimings) -> tuple[ThreadStack, ...]:
     start = _dump_size(owner)
     joins = list(owner.reader.notes.joins.values()) if pid == owner.info.pid else []
     with contextlib.suppress(OSError, AttributeError):
         if not owner.stopped and owner.reader.notes.process and dumps.SIGNAL in spool.signal_mask(pid, "SigCgt"):
             # At the monitor's thread if there is one, so that no system call of the job's is interrupted.
             ctypes.CDLL(None).tgkill(pid, joins[-1].monitor_thread if joins else pid, dumps.SIGNAL)
-            time.sleep(0.2)
-    return _answer(pid, owner, start)
+            time.sleep(timings.stack_signal_wait)
+    return _read_dump(pid, owner, start)
 
 
-def _dump_size(owner: Watched) -> int:
+def _dump_size(owner: WatchedProcess) -> int:
     with contextlib.suppress(OSError):
         return os.path.getsize(f"{owner.stem}{spool.DUMP}")
     return 0
 
 
-def _answer(pid: int, owner: Watched, start: int) -> tuple[ThreadStack, ...]:
+def _read_dump(pid: int, owner: WatchedProcess, start: int) -> tuple[ThreadStack, ...]:
     stacks = [stack for _, stack in dumps.threads(owner.dump_tail(start))]
     # The monitor's own stack is left with the standard library's frames alone.
     return tuple(ThreadStack(pid, stack, stack is stacks[-1]) for stack in stacks if stack)

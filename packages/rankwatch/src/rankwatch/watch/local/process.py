@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import math
 import os
 import signal
@@ -18,21 +19,19 @@ from rankwatch.journal.reader import JournalReader
 from rankwatch.redaction import mask
 from rankwatch.snapshot import Ending, ThreadStack
 from rankwatch.task import State
+from rankwatch.watch.timings import WatchTimings
 
-TOLD_FOR = 300.0
-"""A rank that outlives a signal by this long has survived it."""
-_SURVIVED = 1.5
-"""So has one that finishes a call which it made this much later, unless it then ends as a signal would have it."""
+_log = logging.getLogger(__name__)
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_STATUS_PATIENCE = 0.7
-_WORD_PATIENCE = 1.5
 _SUFFIXES = (spool.NOTES, spool.RING, spool.DUMP, spool.TOLD)
 _DUMP_TAIL = 256 * 1024
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 
 
-class Watched:
-    def __init__(self, folder: Path, reader: JournalReader, info: ProcessInfo) -> None:
+class WatchedProcess:
+    """A process that has a journal: whether it lives, the signals that it got, and how it ended."""
+
+    def __init__(self, folder: Path, reader: JournalReader, info: ProcessInfo, timings: WatchTimings) -> None:
         self.reader = reader
         self.info = info
         self.stem = folder / reader.name
@@ -45,12 +44,13 @@ class Watched:
         self.polled_at = 0.0
         self.stacks: tuple[ThreadStack, ...] = ()
         self.visible = (info.boot, info.pid_namespace) == spool.place()
-        self._fate = folder / f"{info.pid}{spool.FATE}"
+        self._timings = timings
+        self._status_file = folder / f"{info.pid}{spool.FATE}"
         self._signals: list[tuple[float, int]] = []
         self._own_signals: set[int] = set()
         self._told: list[float] = []
         self._crash: dumps.Crash | None = None
-        self._word_seen_at: float | None = None
+        self._exit_note_seen_at: float | None = None
         self._alive_at = info.started_at
         self._steady_since = time.monotonic()
         self._pidfd: int | None = None
@@ -60,28 +60,28 @@ class Watched:
 
     @property
     def settled(self) -> bool:
-        """Nothing more can be learned of it."""
-        return self.gone_at is not None and self.polled_at - self.gone_at > 2 * _STATUS_PATIENCE
+        """Whether it has been gone for so long that nothing more can be learned of it."""
+        return self.gone_at is not None and self.polled_at - self.gone_at > 2 * self._timings.status_wait
 
     @property
     def is_running(self) -> bool:
-        """At this instant, and not at the last poll."""
+        """Whether it lives at this instant, and not only at the last poll."""
         status = spool.process_status(self.info.pid) if self.visible and self.gone_at is None else None
         return status is not None and status.start_ticks == self.info.start_ticks and status.state not in "ZX"
 
     def alive_after(self, instant: float) -> bool:
-        """By its journal too: it may have come and gone between two polls."""
-        word, joined = self._word(), (join.at for join in self.reader.notes.joins.values())
+        """Return whether it lived after an instant. Its journal counts too: it may come and go between two polls."""
+        note, joined = self._exit_note(), (join.at for join in self.reader.notes.joins.values())
         called = (task.changed_at for task in self.reader.ring.tasks[-1:])
-        return self.gone_at is None or max([self._alive_at, *joined, *called, word.at if word else 0.0]) > instant
+        return self.gone_at is None or max([self._alive_at, *joined, *called, note.at if note else 0.0]) > instant
 
     def poll(self) -> None:
-        """Life first, then the journal: that of a process which was already gone is complete."""
+        """Check that it lives, and then read its journal. The journal of one that was gone before is complete."""
         if self.settled:
             return
         was_gone, self.polled_at = self.gone_at is not None, time.monotonic()
         self._probe()
-        self._read_fate()
+        self._read_status_file()
         if not was_gone:
             before = self.reader.ring.revision
             self.reader.read(afresh=self.gone_at is not None)
@@ -90,28 +90,30 @@ class Watched:
             if self.gone_at is not None:
                 self._crash = dumps.crash(mask(self.dump_tail()))
                 self._read_told(self.gone_at)
+                _log.debug("process %d has gone; wait status %s", self.info.pid, self.status)
         self.steady_for = max(0.0, self.polled_at - self._steady_since)
-        if self._word() and self._word_seen_at is None:
-            self._word_seen_at = self.polled_at
+        if self._exit_note() and self._exit_note_seen_at is None:
+            self._exit_note_seen_at = self.polled_at
         if self.settled:
             self.close()
 
     def told_to_end_at(self, interruptions: Iterable[float]) -> float | None:
+        """Return when it got the first signal to end that it has not survived. `interruptions` are the watcher's."""
         end = self.gone_at or self.polled_at
         sent = [*self._signals, *((at, 0) for at in (*interruptions, *self._told))]
         fatal = os.WTERMSIG(self.status) if self.status and os.WIFSIGNALED(self.status) else None
         if fatal in (signal.SIGKILL, signal.SIGSEGV) and all(number not in (0, fatal) for _, number in sent):
             end -= 1.0  # a launcher also signals a rank that is dying already
-        times = [at for at, _ in sent if end - TOLD_FOR < at <= end]
-        worked_at = self._worked_at() if times and not self._obeyed() else -math.inf
-        return min((at for at in times if worked_at < at + _SURVIVED), default=None)
+        times = [at for at, _ in sent if end - self._timings.signal_forgotten_after < at <= end]
+        worked_at = self._worked_at() if times and not self._ended_as_told() else -math.inf
+        return min((at for at in times if worked_at < at + self._timings.signal_survived_after), default=None)
 
     def _worked_at(self) -> float:
         """When it made the last call that has finished, other than a teardown."""
         tasks = reversed(self.reader.ring.tasks)
         return next((t.issued_at for t in tasks if t.state is State.FINISHED and t.op != "destroy"), -math.inf)
 
-    def _obeyed(self) -> bool:
+    def _ended_as_told(self) -> bool:
         """Whether it has ended in a way that is usual after a signal, and not over an error of its own."""
         ending = self.ending()
         if ending is None or ending.signal:
@@ -121,53 +123,60 @@ class Watched:
         return (ending.exit_code or 0) > 128
 
     def ending(self, *, last_chance: bool = False) -> Ending | None:
-        word = self._word()
-        known = self.status is not None or (self.gone_at is not None and (last_chance or self._waited(self.gone_at)))
-        if not known and not (word and (word.certain or self._waited(self._word_seen_at, _WORD_PATIENCE))):
+        """Return how it has ended, once that is known. With `last_chance`, its status is not waited for."""
+        note = self._exit_note()
+        is_overdue = last_chance or self._waited(self.gone_at, self._timings.status_wait)
+        known = self.status is not None or (self.gone_at is not None and is_overdue)
+        if not known and not (
+            note and (note.certain or self._waited(self._exit_note_seen_at, self._timings.exit_note_wait))
+        ):
             return None
         code = None if self.status is None else os.waitstatus_to_exitcode(self.status)
         at = self.gone_at or self.polled_at
-        if word and word.was_caught and code != word.code:
-            word = Exit(word.at, word.issued)
-        if word and word.code and code != 0:
-            return Ending(word.at, code if code and code > 0 else word.code, raised=word.raised, stack=word.stack)
+        if note and note.was_caught and code != note.code:
+            note = Exit(note.at, note.issued)
+        if note and note.code and code != 0:
+            return Ending(note.at, code if code and code > 0 else note.code, raised=note.raised, stack=note.stack)
         if (code is not None and code < 0) or (code is None and self._crash):
-            if word and any(number == -(code or 0) for _, number in self._signals):
-                return Ending(word.at, word.code, stack=word.stack)  # it had finished, and was slow to go
+            if note and any(number == -(code or 0) for _, number in self._signals):
+                return Ending(note.at, note.code, stack=note.stack)  # it had finished, and was slow to go
             crash = self._crash or dumps.Crash("", (), native_thread=False)
             name = _signal_name(-code) if code else crash.signal
             by_itself = -(code or 0) in self._own_signals
             return Ending(at, None, name, crash.raised, crash.stack, False, crash.native_thread, by_itself)
-        if word:
-            same = code is None or code == word.code
-            return Ending(word.at, word.code if code is None else code, stack=word.stack if same else ())
+        if note:
+            same = code is None or code == note.code
+            return Ending(note.at, note.code if code is None else code, stack=note.stack if same else ())
         return Ending(at, code, vanished=code is None)
 
     def dump_tail(self, start: int = 0) -> str:
+        """Return the end of what faulthandler has written for it, from the offset `start` at the earliest."""
         with contextlib.suppress(OSError), open(f"{self.stem}{spool.DUMP}", "rb") as dump:
             dump.seek(max(start, os.fstat(dump.fileno()).st_size - _DUMP_TAIL))
             return dump.read().decode(errors="replace")
         return ""
 
     def close(self) -> None:
+        """Close the descriptor that is held on it."""
         if self._pidfd is not None:
             os.close(self._pidfd)
             self._pidfd = None
 
     def remove_files(self) -> None:
+        """Remove its files from the spool."""
         self.close()
-        for path in (str(self._fate), *(f"{self.stem}{suffix}" for suffix in _SUFFIXES)):
+        for path in (str(self._status_file), *(f"{self.stem}{suffix}" for suffix in _SUFFIXES)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
-    def _word(self) -> Exit | None:
-        word = self.reader.notes.exit
-        if word and any(join.at > word.at for join in self.reader.notes.joins.values()):
+    def _exit_note(self) -> Exit | None:
+        note = self.reader.notes.exit
+        if note and any(join.at > note.at for join in self.reader.notes.joins.values()):
             return None  # a framework has given the process new work
-        return word if word and (self.gone_at or word.issued <= self.reader.ring.issued) else None
+        return note if note and (self.gone_at or note.issued <= self.reader.ring.issued) else None
 
-    def _waited(self, since: float | None, patience: float = _STATUS_PATIENCE) -> bool:
-        return since is not None and self.polled_at - since >= patience
+    def _waited(self, since: float | None, seconds: float) -> bool:
+        return since is not None and self.polled_at - since >= seconds
 
     def _probe(self) -> None:
         if not self.visible:
@@ -192,19 +201,19 @@ class Watched:
         return None
 
     def _read_told(self, gone_at: float) -> None:
-        """Where no launcher keeps notes. A forked worker shares the file, so an older word is not the rank's."""
+        """Where no launcher keeps notes. A forked worker shares the file, so an older entry is not the rank's."""
         with contextlib.suppress(OSError):
-            word = os.stat(f"{self.stem}{spool.TOLD}")
-            at = min(word.st_mtime - time.time() + time.monotonic(), gone_at)
-            if word.st_size and at > self._alive_at - _WORD_PATIENCE:
+            file = os.stat(f"{self.stem}{spool.TOLD}")
+            at = min(file.st_mtime - time.time() + time.monotonic(), gone_at)
+            if file.st_size and at > self._alive_at - self._timings.exit_note_wait:
                 self._told = [at]
-            elif (own := self._word()) and own.raised and own.raised.type == "KeyboardInterrupt":
+            elif (own := self._exit_note()) and own.raised and own.raised.type == "KeyboardInterrupt":
                 self._told = [own.at]
 
-    def _read_fate(self) -> None:
+    def _read_status_file(self) -> None:
         signals = []
         with contextlib.suppress(OSError, ValueError):
-            for event, value, at in map(bytes.split, self._fate.read_bytes().splitlines()):
+            for event, value, at in map(bytes.split, self._status_file.read_bytes().splitlines()):
                 if float(at) < self.info.started_at:
                     continue  # an earlier process with this pid
                 if event == b"signal":

@@ -1,0 +1,1 @@
+"""The snapshot source on this node's journals and processes."""
