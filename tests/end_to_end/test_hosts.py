@@ -36,10 +36,10 @@ def test_fault_on_the_second_node(hosts, nodes):
 
 
 @pytest.mark.slow
-def test_judges_node_is_killed_whole(hosts, nodes):
+def test_leaders_node_is_killed_whole(hosts, nodes):
     start(hosts, nodes, "runs_on")
     nodes.runs[0].wait_for("running")
-    until(lambda: nodes.board.watchers == 2, "second watcher")
+    until(lambda: nodes.leader_state.watchers == 2, "second watcher")
     nodes.runs[0].process.kill()
     assert nodes.runs[1].wait().status != 0
     nodes.assert_verdict("died", [0, 1], proven=False, seen=2)
@@ -50,7 +50,7 @@ def test_judges_node_is_killed_whole(hosts, nodes):
 def test_node_that_loses_power_closes_no_connection(hosts, nodes):
     start(hosts, nodes, "runs_on", "--stall-after", 4, *KILL)
     nodes.runs[0].wait_for("running")
-    until(lambda: nodes.board.watchers == 2, "second watcher")
+    until(lambda: nodes.leader_state.watchers == 2, "second watcher")
     hosts.cut_off(1)
     nodes.runs[1].process.kill()
     assert nodes.runs[0].wait().status == 3
