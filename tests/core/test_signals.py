@@ -1,7 +1,6 @@
 """Ctrl-C and SIGTERM reach the job once, leave no process behind, and leave a verdict."""
 
 import os
-import re
 import signal
 import time
 
@@ -42,10 +41,12 @@ def test_interrupted_hang_leaves_its_verdict_and_no_process(tmp_path, send, numb
 
 
 def test_ctrl_c_before_stall_after_names_the_rank_that_was_waited_for(tmp_path):
-    log, watcher = tmp_path / "log", hasty.command(suspect_after=1.0)
-    env = toys.env(RANKWATCH_DEBUG_LOG=str(log))
-    with Run(tmp_path, toys.job(tmp_path, toys.STALLS), env=env, watcher=watcher) as run:
-        until(lambda: log.exists() and re.search("suspected: rank 1 .* in all_reduce", log.read_text()), "suspicion")
+    log, watcher = tmp_path / "log", hasty.command(suspect_after=1.0, stack_period=0.5)
+    command = toys.job(tmp_path, f"print('ready', flush=True){toys.STALLS}")
+    with Run(tmp_path, command, env=toys.env(RANKWATCH_DEBUG_LOG=str(log)), watcher=watcher) as run:
+        run.wait_for("ready")
+        start = len(log.read_text())  # a rank may have been suspected while it was starting
+        until(lambda: "suspected: rank 1" in log.read_text()[start:], "suspicion")
         os.killpg(run.process.pid, signal.SIGINT)
         assert (run.wait().verdict["cause"], run.verdict["culprits"]) == ("stalled", [1])
         assert run.lines[0].endswith("# !")

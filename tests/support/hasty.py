@@ -14,6 +14,7 @@ from rankwatch.watch.timings import WatchTimings
 
 TIMINGS = WatchTimings(
     poll_period=0.1,
+    longest_poll_period=0.3,
     kill_grace=0.5,
     provisional_grace=4.0,
     death_grace=3.0,

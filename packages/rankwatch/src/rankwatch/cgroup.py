@@ -12,7 +12,7 @@ import psutil
 ROOT = Path("/sys/fs/cgroup")
 
 
-class _Names(NamedTuple):
+class _FileNames(NamedTuple):
     limit: str
     usage: str
     anonymous: str
@@ -20,8 +20,8 @@ class _Names(NamedTuple):
 
 
 _BY_CONTROLLER = {
-    "": _Names("memory.max", "memory.current", "anon"),  # cgroups 2
-    "memory": _Names("memory.limit_in_bytes", "memory.usage_in_bytes", "total_rss"),  # cgroups 1
+    "": _FileNames("memory.max", "memory.current", "anon"),  # cgroups 2
+    "memory": _FileNames("memory.limit_in_bytes", "memory.usage_in_bytes", "total_rss"),  # cgroups 1
 }
 
 
@@ -43,7 +43,7 @@ def _statistics(folder: Path) -> dict[str, str]:
     return dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, _Names]]:
+def _cgroups(root: Path) -> Iterator[tuple[Path, _FileNames]]:
     """Each memory cgroup from this process's own up to the root, which in a container is the container's."""
     places = dict.fromkeys(_BY_CONTROLLER, Path())
     with contextlib.suppress(OSError, ValueError):
