@@ -9,7 +9,6 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,8 @@ from rankwatch import cgroup
 from rankwatch.journal import spool
 from rankwatch.record.compiled import cache
 
-_PERIOD = 2.0
-_MEMORY = 4 << 30
 LEAST_MEMORY = 4 << 30
-_CGROUPS = Path("/sys/fs/cgroup")
+"""The bytes that must be left for a build to start."""
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +27,8 @@ _log = logging.getLogger(__name__)
 class Builder:
     """Runs the compiler for the modules that ranks ask for in the spool `folder`, one build at a time."""
 
-    def __init__(self, folder: Path | None, period: float = _PERIOD, cgroups: Path = cgroup.ROOT) -> None:
-        self._period = min(period, _PERIOD)
+    def __init__(self, folder: Path | None, period: float, cgroups: Path = cgroup.ROOT) -> None:
+        self._period = period
         self._cgroups = cgroups
         self._folder = folder
         self._due = time.monotonic() + self._period
@@ -46,7 +43,7 @@ class Builder:
         self._running = [process for process in self._running if process.poll() is None]
         with contextlib.suppress(OSError, ValueError, psutil.Error):
             new = set(self._folder.glob(f"*{spool.BUILD}")) - self._asked
-            if new and not self._running and self._has_room():
+            if new and not self._running and cgroup.available_memory(root=self._cgroups) >= LEAST_MEMORY:
                 requests = {path: os.fsdecode(path.read_bytes()).split("\n", 1) for path in new}
                 python = min(python for _, python in requests.values())
                 modules = {path: module for path, (module, wanted) in requests.items() if wanted == python}
@@ -62,9 +59,6 @@ class Builder:
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait(1)
 
-    def _has_room(self) -> bool:
-        return min(cgroup.available_memory(root=self._cgroups), *_room()) >= min(_MEMORY, LEAST_MEMORY)
-
     def _start(self, python: str, *modules: str) -> None:
         env = {**os.environ, "TMPDIR": str(self._folder), spool.VARIABLE: ""}
         if env.get(cache.FOLDER):
@@ -73,16 +67,3 @@ class Builder:
         command = [python, "-m", "rankwatch.record.compiled.build", *modules]
         self._running.append(psutil.Popen(command, env=env, cwd=self._folder, start_new_session=True, **quiet))
         _log.debug("building %s for %s", ", ".join(modules), python)
-
-
-def _room() -> Iterator[int]:
-    """The memory left on the host and in each cgroup above the job. To overrun one can end all its processes."""
-    yield psutil.virtual_memory().available
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, place = line.split(":", 2)
-        names = ("max", "current") if not controllers else ("limit_in_bytes", "usage_in_bytes")
-        own = Path(place.lstrip("/"))
-        for folder in (own, *own.parents) if controllers in ("", "memory") else ():
-            with contextlib.suppress(OSError, ValueError):  # it has no limit
-                limit, used = (int((_CGROUPS / controllers / folder / f"memory.{name}").read_text()) for name in names)
-                yield limit - used

@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from rankwatch.installing import install_command
 from rankwatch.journal import spool
 from rankwatch.plugins import IN_RANKS, Plugins
 from rankwatch.record import attach
@@ -47,9 +46,3 @@ class Spool:
     def remove(self) -> None:
         """Remove the folder."""
         shutil.rmtree(self.path, ignore_errors=True)
-
-
-def install_hint(framework: str, python: str) -> str:
-    """Return the sentence that says how to install a missing adapter."""
-    command = install_command(framework, python)
-    return f"{python} imports {framework} and lacks rankwatch-{framework}. Install it with: {command}"

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.exchange import Exchange
+from rankwatch.installing import install_hint
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch.attempt import Attempt
@@ -23,7 +24,6 @@ from rankwatch.watch.cluster.publisher import Publisher
 from rankwatch.watch.cluster.sync import ClusterSync
 from rankwatch.watch.coordinator import Coordinator
 from rankwatch.watch.ending import WorldEnder
-from rankwatch.watch.environment import install_hint
 from rankwatch.watch.evidence import Finding
 from rankwatch.watch.local.host import LocalHost
 from rankwatch.watch.local.process_table import ProcessTable
