@@ -9,7 +9,7 @@ import toys
 from watched import KILL, environment, rankwatch, watch
 
 from rankwatch import Bookmark, Call, Explanation, RankState, Snapshot, Verdict, hookimpl
-from rankwatch.diagnose.engine import leader
+from rankwatch.diagnose.engine import judge
 from rankwatch.diagnose.wait_graph import idle_for
 from rankwatch.journal import layout, questions
 from rankwatch.journal.reader import JournalReader
@@ -120,7 +120,7 @@ def test_explanation_that_cannot_be_shown_costs_only_itself(fields):
         ("rankwatch_explain", lambda self: Explanation("topic", **fields)),
     ):
         plugins.register(type("Plugin", (), {"RANKWATCH_API": 1, hook: hookimpl(function)})(), hook)
-    assert leader(Snapshot(1, {}), plugins).summary == "a fault" and len(warnings) == 1
+    assert judge(Snapshot(1, {}), plugins).summary == "a fault" and len(warnings) == 1
 
 
 def test_explanations_text_stays_text_and_reaches_a_rank_that_asks():
