@@ -17,11 +17,14 @@ _installed = contextlib.ExitStack()
 
 @hookimpl
 def rankwatch_adapter() -> Adapter:
+    """Declare the adapter."""
     return ADAPTER
 
 
 @hookimpl
 def rankwatch_backend() -> Offer:
+    """Offer the backend of the collectives API."""
+
     def load() -> Backend:
         from rankwatch_paddle.backend.backend import PaddleBackend
 
@@ -32,6 +35,7 @@ def rankwatch_backend() -> Offer:
 
 @hookimpl
 def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
+    """Start recording."""
     if framework == "paddle":
         from rankwatch_paddle.record import install
 
@@ -40,10 +44,12 @@ def rankwatch_instrument(framework: str, recorder: Recorder) -> None:
 
 @hookimpl
 def rankwatch_uninstrument(framework: str) -> None:
+    """Take back all that `rankwatch_instrument` has done."""
     if framework == "paddle":
         _installed.close()
 
 
 @hookimpl
 def rankwatch_is_comm_error(error: BaseException) -> bool:
+    """Say whether an exception reports a lost peer or a timeout."""
     return errors.is_comm_error(error)

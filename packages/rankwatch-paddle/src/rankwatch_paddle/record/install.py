@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from contextlib import ExitStack
 
@@ -20,10 +19,7 @@ from rankwatch_paddle.record.intercept import Calls
 def install(recorder: Recorder, undo: ExitStack) -> None:
     """Start recording. All but the groups wait for the first world, which a launcher never joins."""
     patches, groups = Patches(), Groups(recorder)
-    undo.callback(patches.undo)
-    groups.install(patches)
 
-    @functools.cache
     def install_calls() -> None:
         private.hide_from_compiler(package.__path__[0] + os.sep for package in (rankwatch, rankwatch_paddle))
         calls = Calls(recorder, groups)
@@ -31,12 +27,6 @@ def install(recorder: Recorder, undo: ExitStack) -> None:
             install_part(patches)
         streams.install(recorder, patches)
 
-    def catch_crashes() -> None:
-        """Again before each world: a rank that was forked has Paddle's handlers back."""
-        if recorder.files:
-            recorder.files.precede_handlers(paddle.__path__[0])
-
-    for step in (install_calls, catch_crashes):
-        undo.callback(recorder.groups.before_join(step))
-    catch_crashes()
+    groups.start(patches, undo, install_calls)
+    groups.precede_crash_handlers(paddle.__path__[0], undo)
     recorder.shield(groups.adopt)()

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from rankwatch import ANY, Call
+from rankwatch.record.tracking import split_sizes
 from rankwatch_paddle import private
 
 
@@ -122,14 +123,12 @@ def describe(schema: OpSchema, given: Mapping[str, Any], members: Sequence[int],
     if 0 <= rank < len(members):
         call.root, call.peer = (ANY, members[rank]) if op in ("send", "recv") else (members[rank], ANY)
     if op == "all_to_all" and "out" in given:
-        call.send_splits = _splits(given["in"], given.get("in_sizes"), size)
-        call.recv_splits = _splits(given["out"], given.get("out_sizes"), size)
+        call.send_splits = split_sizes(given["in"], given.get("in_sizes"), size, elements)
+        call.recv_splits = split_sizes(given["out"], given.get("out_sizes"), size, elements)
         call.count = sum(call.send_splits) * (size if len(call.send_splits) == 1 else 1)
     return call
 
 
-def _splits(data: Any, rows: Sequence[int] | None, size: int) -> tuple[int, ...]:
-    if isinstance(data, (list, tuple)):
-        return tuple(prod(tensor.shape) for tensor in data)
-    row = prod(data.shape[1:])
-    return tuple(int(count) * row for count in rows or ()) or (prod(data.shape) // size,)
+def elements(tensor: Any) -> int:
+    """How many a tensor has. Its `size` costs far more than its shape."""
+    return int(prod(tensor.shape))

@@ -21,10 +21,7 @@ from rankwatch_torch.record.plans import Plans
 def install(recorder: Recorder, undo: ExitStack) -> None:
     """Start recording. All but the groups wait for the first world, which a launcher never joins."""
     patches, groups = Patches(private.hide_from_compiler), Groups(recorder)
-    undo.callback(patches.undo)
-    groups.install(patches)
-    install_calls = functools.cache(functools.partial(_install_calls, recorder, Plans(groups), patches, undo))
-    undo.callback(recorder.groups.before_join(install_calls))
+    install_calls = groups.start(patches, undo, lambda: _install_calls(recorder, Plans(groups), patches, undo))
     if private.is_imported():  # the job may hold init_process_group by a name of its own, or have called it
         install_calls()
         recorder.shield(groups.adopt)()

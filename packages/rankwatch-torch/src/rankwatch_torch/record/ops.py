@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from rankwatch import ANY, Call
-from rankwatch.record.tracking import MutedThreads
+from rankwatch.record.tracking import MutedThreads, split_sizes
 from rankwatch_torch import private
 
 
@@ -117,7 +116,8 @@ def read(schema: OpSchema, args: Sequence[Any], group: Any) -> OpArguments | Non
     send = recv = _NO_SPLITS
     if schema.has_splits:
         rows_in, rows_out = ((), ()) if isinstance(args[0], list) else (args[4], args[3])
-        send, recv = _splits(args[1], rows_in, group.size()), _splits(args[0], rows_out, group.size())
+        send = split_sizes(args[1], rows_in, group.size(), torch.Tensor.numel)
+        recv = split_sizes(args[0], rows_out, group.size(), torch.Tensor.numel)
     return OpArguments(
         torch.device("cpu") if first is None else first.device,
         data[0].dtype if data else None,
@@ -148,10 +148,3 @@ def addresses(outputs: Any) -> list[int]:
         for tensor in tensors(outputs)
         if type(tensor) is torch.Tensor and tensor.layout is torch.strided
     ]
-
-
-def _splits(data: Any, rows: Sequence[int], size: int) -> tuple[int, ...]:
-    if isinstance(data, list):
-        return tuple(tensor.numel() for tensor in data)
-    row = math.prod(data.shape[1:])
-    return tuple(count * row for count in rows) or (data.numel() // size,)

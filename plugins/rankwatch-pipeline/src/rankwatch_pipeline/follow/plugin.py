@@ -20,10 +20,12 @@ class Hooks:
 
     @hookimpl
     def rankwatch_adapter(self) -> Adapter:
+        """Declare the adapter."""
         return self._adapter
 
     @hookimpl
     def rankwatch_instrument(self, framework: str, recorder: Recorder) -> None:
+        """Start recording."""
         if framework == self._adapter.framework:
             from rankwatch_pipeline.follow.progress import Progress
 
@@ -31,6 +33,7 @@ class Hooks:
 
     @hookimpl
     def rankwatch_uninstrument(self, framework: str) -> None:
+        """Take back all that `rankwatch_instrument` has done."""
         if framework == self._adapter.framework:
             self._patches.undo()
 

@@ -6,7 +6,15 @@ from rankwatch.record.tracking.futures import FutureProbes
 from rankwatch.record.tracking.graphs import Graphs
 from rankwatch.record.tracking.groups import Arguments, GroupTracker, TrackedGroup
 from rankwatch.record.tracking.native import NativeModule, trial_recorder
-from rankwatch.record.tracking.plans import HOST_BACKENDS, CallPlan, NcclTraits, PlanCache, StreamApi, plan_on_nccl
+from rankwatch.record.tracking.plans import (
+    HOST_BACKENDS,
+    CallPlan,
+    NcclTraits,
+    PlanCache,
+    StreamApi,
+    plan_on_nccl,
+    split_sizes,
+)
 from rankwatch.record.tracking.switch import KernelSwitch
 from rankwatch.record.tracking.works import TrackedCall, Works
 
@@ -30,5 +38,6 @@ __all__ = [
     "TrackedGroup",
     "Works",
     "plan_on_nccl",
+    "split_sizes",
     "trial_recorder",
 ]

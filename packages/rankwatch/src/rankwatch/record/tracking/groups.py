@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -63,6 +65,27 @@ class GroupTracker(ABC, Generic[G]):
     @abstractmethod
     def track_unknown(self, native: Any) -> G:
         """Track a group that a call is made on, and that `adopt` has not found."""
+
+    def start(self, patches: Patches, undo: ExitStack, install_calls: Callable[[], None]) -> Callable[[], None]:
+        """`install` now, and run `install_calls` once, before the first world, which a launcher never joins.
+
+        What it returns runs that early. Closing `undo` takes all of it back.
+        """
+        undo.callback(patches.undo)
+        self.install(patches)
+        once = functools.cache(install_calls)
+        undo.callback(self._table.before_join(once))
+        return once
+
+    def precede_crash_handlers(self, folder: str, undo: ExitStack) -> None:
+        """Have a crash's Python stack written before the handlers of the libraries in this folder print and die."""
+
+        def precede() -> None:
+            if self.recorder.files:
+                self.recorder.files.precede_handlers(folder)
+
+        undo.callback(self._table.before_join(precede))  # a rank that was forked has the framework's handlers back
+        precede()
 
     def observe(
         self,

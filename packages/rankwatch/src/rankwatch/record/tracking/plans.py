@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -101,6 +102,17 @@ def plan_on_nccl(
         wait_blocks=call.op == "barrier" or traits.waits_block,
         connects=shared and traits.connects_at_first_use and group.handle is not None,
     )
+
+
+def split_sizes(data: Any, rows: Sequence[int] | None, size: int, elements: Callable[[Any], int]) -> tuple[int, ...]:
+    """How many elements of an all_to_all's data belong to each of `size` members; one number if all get the same.
+
+    `data` is a list of tensors, or one that is cut into these numbers of `rows`. `elements` counts a tensor's.
+    """
+    if isinstance(data, (list, tuple)):
+        return tuple(map(elements, data))
+    row = math.prod(data.shape[1:])
+    return tuple(int(count) * row for count in rows or ()) or (elements(data) // size,)
 
 
 class PlanCache(dict[Hashable, CallPlan]):
