@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from rankwatch.record import device as devices
 from rankwatch_paddle import private
 
 _BLOCKING_WAIT = "FLAGS_nccl_blocking_wait"
-_NO_CHANGE = contextlib.nullcontext()
+on_device = devices.only_device
 
 
 def _current_stream() -> Any:
@@ -62,11 +61,6 @@ def _on_a_gpu(stream: Any, tell: Callable[[int], None]) -> After:
                 tell(_number(stream or paddle.device.current_stream()))
 
     return after
-
-
-def on_device(device: Any) -> contextlib.AbstractContextManager[object]:
-    """A context in which the process's one GPU is current, as it always is."""
-    return _NO_CHANGE
 
 
 def capturing() -> bool:

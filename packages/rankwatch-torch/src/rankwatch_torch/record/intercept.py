@@ -111,16 +111,11 @@ class Kernels:
         with private.plain_tensors():
             return self._works.begin_wait_for_outputs(ops.addresses(tensors))
 
-    def _batch_launched(self, calls: list[ReturnedCall], work: Any, *, is_synchronous: bool) -> None:
-        plan, outputs = calls[0].plan, [address for one in calls for address in one.outputs]
-        batch = TrackedCall(self._recorder, [one.record for one in calls], plan=plan, probe=self._probes.of(plan, work))
-        self._works.launched(batch, work, outputs, is_synchronous=is_synchronous)
-
     def _launched_with_work(self, calls: list[ReturnedCall], work: Any) -> None:
-        self._batch_launched(calls, work, is_synchronous=work is None)
+        self._calls.launch_together(calls, work, self._probes.of(calls[0].plan, work), is_synchronous=work is None)
 
     def _launched_without_work(self, calls: list[ReturnedCall], _result: object) -> None:
-        self._batch_launched(calls, None, is_synchronous=False)
+        self._calls.launch_together(calls, None, None, is_synchronous=False)
 
 
 def _on_event(tell: Callable[[object, int], None], event: Any, stream: Any = None) -> After:

@@ -20,6 +20,13 @@ from rankwatch.task import State
 FOREIGN_STREAM = 1
 """Stands for the streams of a device whose completions cannot be seen."""
 
+_NO_CHANGE = contextlib.nullcontext()
+
+
+def only_device(device: Any) -> contextlib.AbstractContextManager[object]:
+    """`StreamApi.on_device` for a framework whose process has one GPU, which is always current."""
+    return _NO_CHANGE
+
 
 class Mark(ProcessBound, ABC):
     """A point on a stream."""

@@ -11,11 +11,11 @@ from rankwatch.journal.layout import Record
 from rankwatch.record.device import FOREIGN_STREAM
 from rankwatch.record.guard import After
 from rankwatch.record.inflight import Batches, InFlight
-from rankwatch.record.recorder import Recorder
+from rankwatch.record.recorder import Probe, Recorder
 from rankwatch.record.tracking.graphs import Graphs
 from rankwatch.record.tracking.groups import CONNECT
 from rankwatch.record.tracking.plans import CallPlan, StreamApi
-from rankwatch.record.tracking.works import Works
+from rankwatch.record.tracking.works import TrackedCall, Works
 from rankwatch.task import Call, State
 
 Returned = Callable[[CallPlan, Record, Any, Sequence[int]], None]
@@ -139,6 +139,14 @@ class CallTracker:
             return None
         calls = self._in_batch.pop(threading.get_ident())
         return lambda result, error: launched(calls, result) if error is None else batch.fail(error)
+
+    def launch_together(
+        self, calls: list[ReturnedCall], work: Any, probe: Probe | None, *, is_synchronous: bool
+    ) -> None:
+        """Follow a batch that has been launched, and whose calls end together. `work` is the batch's own, or None."""
+        batch = TrackedCall(self._recorder, [one.record for one in calls], plan=calls[0].plan, probe=probe)
+        outputs = [address for one in calls for address in one.outputs]
+        self.works.launched(batch, work, outputs, is_synchronous=is_synchronous)
 
     def whole_batch(self, launched: Callable[[list[ReturnedCall], Any], None]) -> After:
         """The framework is about to open a batch, make its calls and launch it, all in one function."""
