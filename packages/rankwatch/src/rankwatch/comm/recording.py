@@ -49,7 +49,7 @@ class RecordedWork:
     def finish(self, state: State) -> None:
         """The calls have ended."""
         self.poll_task = None
-        self._safely(lambda calls: calls.finish(state), self._calls)
+        self._safely(self._calls.finish, state)
 
     def _probe(self) -> None:
         poll_task = self.poll_task
