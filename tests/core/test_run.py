@@ -110,6 +110,18 @@ def test_two_jobs_of_one_script_are_never_compared(tmp_path):
     assert_healthy(watch(tmp_path, ["sh", "-c", script], *KILL, env=toys.env()))
 
 
+def test_restart_supersedes_a_fault_whose_verdict_and_evidence_are_kept(tmp_path):
+    first = toys.job(tmp_path, "if toy.rank == 1:\n    raise ValueError('bad batch')", 2, "first.py")
+    waits = "while ': closed' not in open('log').read():\n    time.sleep(0.05)"
+    script = f"{shlex.join(first)}; {shlex.join(toys.job(tmp_path, waits, 2))}"
+    run = watch(tmp_path, ["sh", "-c", script], env=toys.env(RANKWATCH_DEBUG_LOG="log"))
+    earlier = json.loads((run.folder / "verdict-1.json").read_text())
+    assert (earlier["cause"], earlier["culprits"], earlier["final"]) == ("died", [1], True)
+    assert (run.status, run.verdict["cause"], run.verdict["attempt"]) == (0, "none", "2")
+    assert run.verdict["notes"] == [f"attempt 1: {earlier['summary']}"]
+    assert json.loads(rankwatch("analyze", run.folder / "attempts" / "1", "--json").stdout) == earlier
+
+
 def test_ranks_that_live_and_die_between_two_looks_are_one_attempt(tmp_path):
     """Rank 0 has joined before rank 1 starts, so only its calls show that they lived at once."""
     body = """
