@@ -1,71 +1,70 @@
-"""Each cause, in real torch processes."""
+"""Each cause, in torch jobs on gloo."""
 
 from pathlib import Path
 from subprocess import TimeoutExpired
 
 import pytest
-from watched import KILL, Run, assert_fault, assert_healthy, forked, torchrun, watch
+from watched import KILL, Run, assert_fault, assert_healthy, forked, real, torchrun, watch
 
 JOBS = Path(__file__).parent / "jobs"
+HEALTHY = pytest.mark.real_job("a false alarm may come at any moment, and stored evidence holds the last one only")
 
 
-def run_scenario(tmp_path, job, scenario, ranks, *, stall_after=600, launcher=forked, **options):
+def run_scenario(judged, job, scenario, ranks, *, stall_after=600, launcher=forked, **options):
     command = launcher(ranks, JOBS / f"{job}.py", scenario)
-    return watch(tmp_path, command, "--stall-after", stall_after, *KILL, **options)
+    return judged(command, "--stall-after", stall_after, *KILL, **options)
 
 
 @pytest.mark.parametrize(
     ("scenario", "ranks", "culprits"),
     [
         ("barrier_on_one_rank", 3, [0]),
-        ("out_of_memory_is_caught", 3, [2]),
+        real("out_of_memory_is_caught", 3, [2], reason="a caught exception is recorded"),
         ("early_stopping", 3, [1]),
         ("early_return", 3, [0]),
         ("objects_in_a_logger", 3, [0]),
         ("ddp_evaluation_on_one_rank", 3, [0]),
-        ("ddp_accumulates_on_one_rank", 3, [1]),
+        real("ddp_accumulates_on_one_rank", 3, [1], reason="DDP calls from C++"),
         ("one_more_batch_and_no_barrier", 3, [2]),
-        ("one_batch_fewer", 3, [2]),
-        ("fsdp_skips_a_layer", 3, [1]),
+        real("one_batch_fewer", 3, [2], reason="the culprit exits normally"),
+        real("fsdp_skips_a_layer", 3, [1], reason="FSDP2 calls from hooks"),
         ("compiled_on_one_rank", 3, [1]),
         ("checkpoint_on_one_rank", 3, [0]),
         ("a_gradient_is_none", 3, [2]),
         ("two_of_two", 2, [0, 1]),
         ("destroyed_early", 3, [1]),
-        ("new_group_by_members_only", 3, [0]),
+        real("new_group_by_members_only", 3, [0], reason="the ranks wait in the store"),
         ("send_left_out", 2, [0]),
         ("a_stage_runs_a_microbatch_fewer", 3, [1]),
         ("a_pair_differs_from_its_sibling", 4, [1]),
     ],
 )
-@pytest.mark.sampled
-def test_skipped(tmp_path, scenario, ranks, culprits):
-    assert_fault(run_scenario(tmp_path, "skipped", scenario, ranks), "skipped", culprits)
+def test_skipped(judged, scenario, ranks, culprits):
+    assert_fault(run_scenario(judged, "skipped", scenario, ranks), "skipped", culprits)
 
 
 @pytest.mark.parametrize(("scenario", "culprit"), [("skipped_on_a_subgroup", 3), ("skipped_within_a_pair", 1)])
-def test_call_left_out_on_a_subgroup_is_named_though_it_shows_as_a_cycle(tmp_path, scenario, culprit):
-    assert_fault(run_scenario(tmp_path, "skipped", scenario, 4), "skipped", [culprit])
+def test_call_left_out_on_a_subgroup_is_named_though_it_shows_as_a_cycle(judged, scenario, culprit):
+    assert_fault(run_scenario(judged, "skipped", scenario, 4), "skipped", [culprit])
 
 
 @pytest.mark.parametrize(
     ("scenario", "ranks", "culprits", "word"),
     [
         ("root", 3, [1], "root"),
-        ("short_last_batch", 3, [2], "size"),
+        real("short_last_batch", 3, [2], "size", reason="gloo aborts a victim"),
         ("dtype_of_one_width", 3, [0], "dtype"),
         ("reduce_op_in_two_branches", 3, [1], "reduce op"),
         ("reduce_scatter_size", 3, [0], "size"),
         ("splits", 3, [1], "splits"),
         ("message_size", 2, [0, 1], "size"),
         ("message_of_another_dtype", 2, [0, 1], "dtype"),
-        ("tag", 3, [0, 1], "tag"),
+        real("tag", 3, [0, 1], "tag", reason="messages that wait"),
         ("new_group_ranks", 3, [2], "new_group"),
     ],
 )
-@pytest.mark.sampled
-def test_mismatch(tmp_path, scenario, ranks, culprits, word):
-    run = run_scenario(tmp_path, "mismatch", scenario, ranks)
+def test_mismatch(judged, scenario, ranks, culprits, word):
+    run = run_scenario(judged, "mismatch", scenario, ranks)
     assert_fault(run, "mismatch", culprits)
     assert word in run.verdict["summary"]
 
@@ -79,29 +78,27 @@ def test_mismatch(tmp_path, scenario, ranks, culprits, word):
         ("another_group_than_usual", 4, [3]),
         ("message_against_collective", 3, [0, 1]),
         ("batch_without_its_send", 2, [0, 1]),
-        ("beside_a_loader_and_a_progress_bar", 2, [0, 1]),
+        real("beside_a_loader_and_a_progress_bar", 2, [0, 1], reason="a proof needs the ranks' threads"),
     ],
 )
-@pytest.mark.sampled
-def test_deadlock(tmp_path, scenario, ranks, culprits):
-    assert_fault(run_scenario(tmp_path, "deadlock", scenario, ranks), "deadlock", culprits)
+def test_deadlock(judged, scenario, ranks, culprits):
+    assert_fault(run_scenario(judged, "deadlock", scenario, ranks), "deadlock", culprits)
 
 
 @pytest.mark.parametrize(
     "scenario",
     [
         "in_a_subprocess",
-        "holding_the_gil",
-        "stopped",
+        real("holding_the_gil", reason="stacks are read without the GIL"),
+        real("stopped", reason="a stopped process"),
         "prefetch_thread",
-        "loader_worker",
+        real("loader_worker", reason="a child's stack is read"),
         "at_the_head_of_a_pipeline",
         "inside_backward",
     ],
 )
-@pytest.mark.sampled
-def test_stalled(tmp_path, scenario):
-    run = run_scenario(tmp_path, "stalled", scenario, 3, stall_after=3)
+def test_stalled(judged, scenario):
+    run = run_scenario(judged, "stalled", scenario, 3, stall_after=3)
     assert_fault(run, "stalled", [1], proven=False)
     assert run.verdict["waiting"] == [0, 2]
 
@@ -112,41 +109,39 @@ def test_stall_is_withdrawn_when_the_job_moves_again(tmp_path):
     assert "rank 1 is busy" in run.headlines[0]
 
 
-@pytest.mark.slow
-def test_wait_that_the_groups_timeout_cuts_short_is_blamed_on_the_absent_rank(tmp_path):
-    run = run_scenario(tmp_path, "stalled", "asleep", 3, env={"GROUP_TIMEOUT": "6"})
+def test_wait_that_the_groups_timeout_cuts_short_is_blamed_on_the_absent_rank(judged):
+    run = run_scenario(judged, "stalled", "asleep", 3, env={"GROUP_TIMEOUT": "6"})
     assert_fault(run, "stalled", [1], proven=False)
 
 
-@pytest.mark.slow
-def test_rank_in_a_store_wait_is_not_called_stalled(tmp_path):
-    assert_fault(run_scenario(tmp_path, "stalled", "in_a_store_wait", 2, stall_after=3), "unknown", [], proven=False)
+def test_rank_in_a_store_wait_is_not_called_stalled(judged):
+    assert_fault(run_scenario(judged, "stalled", "in_a_store_wait", 2, stall_after=3), "unknown", [], proven=False)
 
 
 @pytest.mark.parametrize(
     ("scenario", "words"),
     [
-        ("raises", "KeyError: 'label'"),
+        real("raises", "KeyError: 'label'", reason="an exception ends the rank"),
         ("loses_a_socket_of_its_own", "Connection reset by peer"),
         ("exits_with_0", "code 0"),
         ("exits_hard", "code 7"),
         ("aborts", "SIGABRT"),
-        ("segfault", "SIGSEGV"),
-        ("killed", "SIGKILL"),
+        real("segfault", "SIGSEGV", reason="the stack of a crash"),
+        real("killed", "SIGKILL", reason="the rank leaves no word"),
         ("preempted", "SIGTERM"),
         ("tidies_up_first", "ZeroDivisionError"),
         ("logs_and_exits", "ValueError"),
         ("in_a_loader_worker", "AssertionError"),
         ("another_model", "RuntimeError"),
-        ("before_init", "FileNotFoundError"),
+        real("before_init", "FileNotFoundError", reason="a death before any journal of a group"),
     ],
 )
-@pytest.mark.sampled
-def test_rank_that_died_is_blamed_not_its_peers(tmp_path, scenario, words):
-    run = run_scenario(tmp_path, "died", scenario, 3, launcher=torchrun)
+def test_rank_that_died_is_blamed_not_its_peers(judged, scenario, words):
+    run = run_scenario(judged, "died", scenario, 3, launcher=torchrun)
     assert_fault(run, "died", [1])
     assert words in run.verdict["summary"]
-    assert all(line.startswith("rankwatch: rank 1 ") for line in run.headlines)
+    if run.is_real:
+        assert all(line.startswith("rankwatch: rank 1 ") for line in run.headlines)
 
 
 def test_job_that_restarts_is_left_to_recover_and_keeps_the_first_verdict(tmp_path):
@@ -176,9 +171,9 @@ def test_job_that_restarts_is_left_to_recover_and_keeps_the_first_verdict(tmp_pa
         "a_listener_that_never_hears",
     ],
 )
-@pytest.mark.sampled
-def test_healthy_job_hears_nothing(tmp_path, scenario):
-    assert_healthy(run_scenario(tmp_path, "healthy", scenario, 3, stall_after=5))
+@HEALTHY
+def test_healthy_job_hears_nothing(judged, scenario):
+    assert_healthy(run_scenario(judged, "healthy", scenario, 3, stall_after=5))
 
 
 def test_report_mode_gives_the_verdict_and_leaves_the_job_running(tmp_path):
@@ -189,11 +184,12 @@ def test_report_mode_gives_the_verdict_and_leaves_the_job_running(tmp_path):
         assert (run.verdict["culprits"], run.verdict["final"]) == ([0], False)
 
 
-def test_job_that_breaks_what_a_proof_might_assume_is_healthy(tmp_path):
-    assert_healthy(run_scenario(tmp_path, "healthy", "odd_but_right", 3))
+@HEALTHY
+def test_job_that_breaks_what_a_proof_might_assume_is_healthy(judged):
+    assert_healthy(run_scenario(judged, "healthy", "odd_but_right", 3))
 
 
-def test_calls_that_differ_harmlessly_get_a_note(tmp_path):
-    run = run_scenario(tmp_path, "healthy", "a_buffer_for_the_largest_message", 2)
+def test_calls_that_differ_harmlessly_get_a_note(judged):
+    run = run_scenario(judged, "healthy", "a_buffer_for_the_largest_message", 2)
     assert_healthy(run)
     assert "pairs with" in run.verdict["notes"][0]

@@ -2,21 +2,23 @@
 
 import pytest
 from paddles import JOBS, NO_GPU, ON_NCCL, forked, tasks_of
-from watched import KILL, assert_fault, assert_healthy, watch
+from watched import KILL, assert_fault, assert_healthy, real, watch
 
 from rankwatch import State
+
+STANDIN = {"GPU": "standin"}
 
 
 @pytest.fixture(
     params=[
-        pytest.param({"GPU": "standin"}, id="standin"),
+        pytest.param(STANDIN, id="standin"),
         pytest.param(ON_NCCL, id="nccl", marks=[pytest.mark.gpu, NO_GPU]),
     ]
 )
 def run(request, tmp_path):
-    def run(scenario, ranks, stall_after=600):
+    def run(scenario, ranks):
         command = forked(ranks, JOBS / "on_device.py", scenario)
-        return watch(tmp_path, command, "--stall-after", stall_after, *KILL, env=request.param)
+        return watch(tmp_path, command, *KILL, env=request.param)
 
     return run
 
@@ -34,17 +36,28 @@ def test_apis_calls_are_ordered_on_streams_and_block_the_host_only_when_asked(ru
     assert (done.status, done.verdict["cause"], done.out) == (0, "none", "timed out\n")
 
 
-@pytest.mark.parametrize(
+FAULTS = pytest.mark.parametrize(
     ("scenario", "ranks", "cause", "culprits"),
     [
-        ("tensor_parallel_layer_on_one_rank", 3, "skipped", [0]),
+        real("tensor_parallel_layer_on_one_rank", 3, "skipped", [0], reason="fleet's layers call by another way"),
         ("groups_in_another_order", 3, "deadlock", [2]),
-        ("groups_in_another_order_through_a_stream_wait", 3, "deadlock", [2]),
+        real("groups_in_another_order_through_a_stream_wait", 3, "deadlock", [2], reason="stream waits are recorded"),
         ("both_receive_first", 2, "deadlock", [0, 1]),
     ],
 )
-def test_fault_is_proven_though_no_rank_is_inside_a_call(run, scenario, ranks, cause, culprits):
-    assert_fault(run(scenario, ranks), cause, culprits)
+
+
+@FAULTS
+def test_fault_is_proven_though_no_rank_is_inside_a_call(judged, scenario, ranks, cause, culprits):
+    assert_fault(judged(forked(ranks, JOBS / "on_device.py", scenario), *KILL, env=STANDIN), cause, culprits)
+
+
+@pytest.mark.gpu
+@NO_GPU
+@FAULTS
+def test_fault_is_proven_on_nccl(tmp_path, scenario, ranks, cause, culprits):
+    run = watch(tmp_path, forked(ranks, JOBS / "on_device.py", scenario), *KILL, env=ON_NCCL)
+    assert_fault(run, cause, culprits)
 
 
 def test_rank_whose_kernel_hangs_is_named_where_the_cuda_runtime_is_shared(tmp_path):
@@ -54,6 +67,13 @@ def test_rank_whose_kernel_hangs_is_named_where_the_cuda_runtime_is_shared(tmp_p
     assert_fault(run, "stalled", [1], proven=False)
 
 
-@pytest.mark.slow
-def test_ranks_that_wait_for_the_device_are_not_called_stalled(run):
-    assert_fault(run("asleep", 3, stall_after=3), "stalled", [1], proven=False)
+def test_ranks_that_wait_for_the_device_are_not_called_stalled(judged):
+    run = judged(forked(3, JOBS / "on_device.py", "asleep"), "--stall-after", 3, *KILL, env=STANDIN)
+    assert_fault(run, "stalled", [1], proven=False)
+
+
+@pytest.mark.gpu
+@NO_GPU
+def test_ranks_that_wait_for_nccl_are_not_called_stalled(tmp_path):
+    run = watch(tmp_path, forked(3, JOBS / "on_device.py", "asleep"), "--stall-after", 3, *KILL, env=ON_NCCL)
+    assert_fault(run, "stalled", [1], proven=False)

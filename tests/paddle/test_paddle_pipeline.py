@@ -3,8 +3,8 @@
 import sys
 
 import pytest
+from explained import assert_run_explained
 from paddles import JOBS, forked
-from pipelines import assert_explained
 from watched import KILL, assert_fault, assert_healthy, unwatched, watch
 
 from rankwatch_pipeline import private
@@ -48,22 +48,21 @@ def test_paddle_defines_each_function_that_is_watched():
         assert callable(vars(getattr(sys.modules[module], owner))[function])
 
 
-def test_stage_that_raises_is_named(tmp_path):
-    run = watch(tmp_path, forked(2, JOB, 1, 4, "raises", "forward", 1, 2), *KILL)
+@pytest.mark.real_job("fleet's schedule is followed")
+def test_stage_that_raises_is_named(judged):
+    run = judged(forked(2, JOB, 1, 4, "raises", "forward", 1, 2), *KILL)
     assert_fault(run, "died", [1])
-    assert_explained(run.folder, run.err, schedule="PipelineParallel", stage=1, microbatch=2, step=4, raised=True)
+    assert_run_explained(run, schedule="PipelineParallel", stage=1, microbatch=2, step=4, raised=True)
 
 
-@slow
-def test_stage_that_stalls_is_named(tmp_path):
-    run = watch(tmp_path, forked(2, JOB, 1, 4, "sleeps", "backward", 0, 1), "--stall-after", 3, *KILL)
+def test_stage_that_stalls_is_named(judged):
+    run = judged(forked(2, JOB, 1, 4, "sleeps", "backward", 0, 1), "--stall-after", 3, *KILL)
     assert_fault(run, "stalled", [0], proven=False)
-    assert_explained(run.folder, run.err, action="0B1", step=4, state="running")
+    assert_run_explained(run, action="0B1", step=4, state="running")
 
 
-@slow
-def test_virtual_stage_that_stalls_is_named_though_no_plan_is_known(tmp_path):
+def test_virtual_stage_that_stalls_is_named_though_no_plan_is_known(judged):
     command = forked(3, JOB, 2, 6, "sleeps", "forward", 4, 3)
-    run = watch(tmp_path, command, "--stall-after", 3, *KILL, env=STANDIN)
+    run = judged(command, "--stall-after", 3, *KILL, env=STANDIN)
     assert_fault(run, "stalled", [1], proven=False)
-    assert_explained(run.folder, run.err, stages=6, stage=4, microbatch=3, step=None)
+    assert_run_explained(run, stages=6, stage=4, microbatch=3, step=None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from paddles import JOBS, ON_GLOO, forked, launched
-from watched import KILL, assert_fault, assert_healthy, unwatched, watch
+from watched import KILL, assert_fault, assert_healthy, real, unwatched, watch
 
 FAULTS, HEALTHY = JOBS / "faults.py", JOBS / "healthy.py"
 SHARED = Path(__file__).parents[3] / "shared"
@@ -19,21 +19,26 @@ SHARED = Path(__file__).parents[3] / "shared"
         ("gathers_objects_on_one_rank", 3, "skipped", [0]),
         ("destroys_early", 3, "skipped", [2]),
         ("fleet_rank_runs_short", 2, "skipped", [1]),
-        ("only_members_make_a_group", 3, "skipped", [2]),
+        real("only_members_make_a_group", 3, "skipped", [2], reason="new_group is followed"),
         ("another_root", 3, "mismatch", [2]),
-        ("groups_in_another_order", 2, "deadlock", [0, 1]),
-        ("crashes", 3, "died", [1]),
+        real("groups_in_another_order", 2, "deadlock", [0, 1], reason="a proof needs the ranks' threads"),
+        real("crashes", 3, "died", [1], reason="Paddle has its own handler of signals"),
     ],
 )
-@pytest.mark.sampled
-def test_fault_is_proven(tmp_path, scenario, ranks, cause, culprits):
-    assert_fault(watch(tmp_path, forked(ranks, FAULTS, scenario), *KILL), cause, culprits)
+def test_fault_is_proven(judged, scenario, ranks, cause, culprits):
+    assert_fault(judged(forked(ranks, FAULTS, scenario), *KILL), cause, culprits)
 
 
-@pytest.mark.parametrize("scenario", ["sleeps_before_it_joins", "loader_worker_is_stuck", "loader_thread_is_stuck"])
-@pytest.mark.sampled
-def test_stalled(tmp_path, scenario):
-    run = watch(tmp_path, forked(3, FAULTS, scenario), "--stall-after", 3, *KILL)
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        real("sleeps_before_it_joins", reason="the others wait in init_parallel_env"),
+        "loader_worker_is_stuck",
+        "loader_thread_is_stuck",
+    ],
+)
+def test_stalled(judged, scenario):
+    run = judged(forked(3, FAULTS, scenario), "--stall-after", 3, *KILL)
     assert_fault(run, "stalled", [1], proven=False)
 
 
@@ -43,23 +48,21 @@ def test_example_under_paddles_launcher(tmp_path):
     assert "loss.backward()" in run.lines[0] and not run.leftovers
 
 
-@pytest.mark.slow
-def test_ranks_that_gloo_aborts_in_backward_are_victims(tmp_path):
-    assert_fault(watch(tmp_path, launched(3, FAULTS, "killed_while_training"), env=ON_GLOO), "died", [2])
+def test_ranks_that_gloo_aborts_in_backward_are_victims(judged):
+    assert_fault(judged(launched(3, FAULTS, "killed_while_training"), env=ON_GLOO), "died", [2])
 
 
-@pytest.mark.slow
-def test_spawn(tmp_path):
-    run = watch(tmp_path, [sys.executable, FAULTS, "raises", "spawn"], *KILL)
+def test_spawn(judged):
+    run = judged([sys.executable, FAULTS, "raises", "spawn"], *KILL)
     assert_fault(run, "died", [1])
     assert "ValueError: a bad batch" in run.verdict["summary"]
 
 
-@pytest.mark.slow
-def test_gloos_timeout_after_a_message_is_explained(tmp_path):
-    run = watch(tmp_path, forked(3, FAULTS, "message_puts_gloo_out_of_step"))
+def test_gloos_timeout_after_a_message_is_explained(judged):
+    run = judged(forked(3, FAULTS, "message_puts_gloo_out_of_step"))
     assert (run.verdict["cause"], run.verdict["culprits"]) == ("transport", [])
-    assert len(run.warnings) == 1 and "Send on a group of the two ranks alone" in run.warnings[0]
+    if run.is_real:
+        assert len(run.warnings) == 1 and "Send on a group of the two ranks alone" in run.warnings[0]
 
 
 def test_data_parallel_gives_the_same_bits_with_and_without(tmp_path):

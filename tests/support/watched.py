@@ -1,5 +1,6 @@
 """Running real jobs under the real `rankwatch` command."""
 
+import functools
 import json
 import os
 import subprocess
@@ -9,8 +10,13 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
+from click.testing import CliRunner
+from marks import ScenarioSource
 
+from rankwatch.cli.analyze import analyze as analyze_command
 from rankwatch.journal.reader import JournalReader
+from rankwatch.plugins import TOOLS, Plugins
 
 LIMIT = 120
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
@@ -18,6 +24,11 @@ SUPPORT = Path(__file__).parent
 HASTY = [sys.executable, str(SUPPORT / "hasty.py")]
 API_JOB = SUPPORT / "api_job.py"
 KILL = ("--on-fault", "kill", "--kill-after", "1")
+
+
+def real(*values, reason):
+    """The parameters of a scenario that CI runs as a real job too."""
+    return pytest.param(*values, marks=pytest.mark.real_job(reason))
 
 
 def torchrun(ranks, *arguments, python=sys.executable):
@@ -45,6 +56,20 @@ def rankwatch(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=LIMIT, check=False, **options)
 
 
+def analyze(*arguments):
+    """What `rankwatch analyze` prints, run in this process."""
+    result = CliRunner().invoke(analyze_command, list(map(str, arguments)), obj=_plugins(), catch_exceptions=False)
+    return result.stdout
+
+
+@functools.cache
+def _plugins():
+    def fail(warning):
+        raise AssertionError(warning)
+
+    return Plugins(TOOLS, fail).load()
+
+
 def until(condition, what):
     deadline = time.monotonic() + LIMIT
     while not (found := condition()):
@@ -56,9 +81,12 @@ def until(condition, what):
 class Run:
     """A job in progress, watched unless `watcher` is None. Leaving the `with` block kills whatever of it is left."""
 
+    is_real = True
+
     def __init__(self, scratch, command, *flags, env=None, watcher=HASTY, shared=None):
         """`shared` holds the run folder, and is the job's directory."""
         self.scratch, self.folder = scratch, (shared or scratch) / "run"
+        self.command = command
         self._token = uuid.uuid4().hex
         (scratch / "tmp").mkdir(exist_ok=True)
         env = environment(**{"TMPDIR": str(scratch / "tmp"), "TEST_RUN": self._token, **(env or {})})
@@ -112,6 +140,10 @@ class Run:
         return json.loads((self.folder / "verdict.json").read_text())
 
     @property
+    def page(self):
+        return (self.folder / "report.html").read_text()
+
+    @property
     def told(self):
         """What the ranks of api_job.py have told."""
         return [json.loads(line[1:]) for line in self.out.splitlines() if line.startswith("@")]
@@ -131,6 +163,9 @@ class Run:
         sites = self.verdict["sites"][:3]
         return [Path(site["file"]).read_text().splitlines()[site["line"] - 1] for site in sites]
 
+    def is_marked(self, site):
+        return site["line"] in ScenarioSource(site["file"], self.command).marked_lines()
+
 
 def watch(scratch, command, *flags, **options):
     with Run(scratch, command, *flags, **options) as run:
@@ -149,12 +184,14 @@ def tasks_of(run, rank):
 
 
 def assert_fault(run, cause, culprits, *, proven=True):
-    """Jobs mark the lines that a verdict should lead with by `# !`."""
+    """A scenario marks the lines that a verdict should lead with by `# !`. Those of another scenario do not count."""
     verdict = run.verdict
     assert (verdict["cause"], verdict["culprits"], verdict["proven"]) == (cause, culprits, proven)
-    assert any(line.endswith("# !") for line in run.lines), run.lines
-    assert verdict["final"] and run.status != 0 and not run.leftovers and not run.warnings
-    assert json.loads(rankwatch("analyze", run.folder, "--json").stdout) == verdict
+    assert any(map(run.is_marked, verdict["sites"][:3])), verdict["sites"]
+    assert verdict["final"]
+    if run.is_real:
+        assert run.status != 0 and not run.leftovers and not run.warnings
+        assert json.loads(analyze(run.folder, "--json")) == verdict
 
 
 def assert_documented(backend):
@@ -178,5 +215,7 @@ def assert_same_numbers_and_no_other_framework(scratch, launch, backend):
 
 
 def assert_healthy(run):
-    assert (run.status, run.verdict["cause"], run.leftovers) == (0, "none", [])
-    assert run.headlines == [f"rankwatch: {run.verdict['summary']}"]
+    assert run.verdict["cause"] == "none"
+    if run.is_real:
+        assert (run.status, run.leftovers) == (0, [])
+        assert run.headlines == [f"rankwatch: {run.verdict['summary']}"]

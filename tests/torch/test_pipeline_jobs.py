@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from explained import assert_explained, assert_run_explained
 from nodes import Nodes
-from pipelines import assert_explained
-from watched import KILL, SUPPORT, assert_fault, assert_healthy, torchrun, unwatched, watch
+from watched import KILL, SUPPORT, assert_fault, assert_healthy, real, torchrun, unwatched, watch
 
 JOB = Path(__file__).parent / "jobs" / "pipelined.py"
 BUILT_IN = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
@@ -20,10 +20,6 @@ def forked(*arguments, ranks=3):
     """The import of torch's pipelining takes most of a job's time, so it is made once."""
     start = "import runpy, sys, torch.distributed.pipelining; runpy.run_path(sys.argv.pop(1), None, '__main__')"
     return [sys.executable, "-c", start, SUPPORT / "fork_launcher.py", ranks, JOB, *arguments]
-
-
-def explained(run, **expected):
-    return assert_explained(run.folder, run.err, **expected)
 
 
 def digests(run):
@@ -55,60 +51,57 @@ def test_job_that_compiles_around_its_step_gets_the_same_graphs(tmp_path, each_r
     assert len(plain) == 4 and all(graphs for _, graphs in plain.values())
 
 
-@slow
-def test_exception_that_all_ranks_have_caught_is_not_given_as_the_place_of_a_later_fault(tmp_path):
-    run = watch(tmp_path, forked("catches_and_stalls"), *IMPATIENT)
+def test_exception_that_all_ranks_have_caught_is_not_given_as_the_place_of_a_later_fault(judged):
+    run = judged(forked("catches_and_stalls"), *IMPATIENT)
     assert_fault(run, "stalled", [1], proven=False)
     assert not run.verdict["explanations"][0]["brief"] and "Every rank has left the schedule since" in run.err
 
 
-@slow
-def test_no_rank_is_placed_at_a_backward_in_an_evaluation(tmp_path):
-    run = watch(tmp_path, forked("stalls_in_evaluation"), *IMPATIENT)
-    assert [one["kind"] for one in explained(run, action="1F3")["positions"]] == ["F"] * 3
+def test_no_rank_is_placed_at_a_backward_in_an_evaluation(judged):
+    run = judged(forked("stalls_in_evaluation"), *IMPATIENT)
+    assert [one["kind"] for one in assert_run_explained(run, action="1F3")["positions"]] == ["F"] * 3
 
 
-def cases(default):
+def cases(chosen, reason):
     """The stage is rank 1's last."""
     stages = dict.fromkeys(BUILT_IN[:2], 1) | dict.fromkeys(BUILT_IN[2:], 4)
-    return [pytest.param(name, stage, marks=() if name == default else slow) for name, stage in stages.items()]
+    return [real(name, stage, reason=reason) if name == chosen else (name, stage) for name, stage in stages.items()]
 
 
-@pytest.mark.parametrize(("name", "stage"), cases("1F1B"))
-def test_stage_that_raises_is_named_with_its_own_exception_and_line(tmp_path, name, stage):
-    run = watch(tmp_path, forked("trapped", name, "raises", "forward", stage, 2), *KILL)
+@pytest.mark.parametrize(("name", "stage"), cases("1F1B", "an exception in a schedule of one stage"))
+def test_stage_that_raises_is_named_with_its_own_exception_and_line(judged, name, stage):
+    run = judged(forked("trapped", name, "raises", "forward", stage, 2), *KILL)
     assert_fault(run, "died", [1])
-    assert "ValueError: a bad sample" in run.verdict["summary"] and run.lines[0].endswith("# !")
+    assert "ValueError: a bad sample" in run.verdict["summary"] and run.is_marked(run.verdict["sites"][0])
     place = {"stage": stage, "microbatch": 2, "action": f"{stage}F2", "state": "running", "raised": True}
-    facts = explained(run, schedule=f"Schedule{name}", rank=1, iteration=2, **place)
+    facts = assert_run_explained(run, schedule=f"Schedule{name}", rank=1, iteration=2, **place)
     assert [one["rank"] for one in facts["positions"]] == [0, 1, 2] and not facts["errors"]
 
 
-@pytest.mark.parametrize(("name", "stage"), cases("DualPipeV"))
-def test_stage_that_stalls_is_named_and_the_others_wait(tmp_path, name, stage):
-    run = watch(tmp_path, forked("trapped", name, "sleeps", "backward", stage, 2), *IMPATIENT)
+@pytest.mark.parametrize(("name", "stage"), cases("DualPipeV", "a stall in a schedule of several stages"))
+def test_stage_that_stalls_is_named_and_the_others_wait(judged, name, stage):
+    run = judged(forked("trapped", name, "sleeps", "backward", stage, 2), *IMPATIENT)
     assert_fault(run, "stalled", [1], proven=False)
-    facts = explained(run, schedule=f"Schedule{name}", stage=stage, microbatch=2, state="running", raised=False)
+    facts = assert_run_explained(
+        run, schedule=f"Schedule{name}", stage=stage, microbatch=2, state="running", raised=False
+    )
     assert facts["kind"] in "BI" and facts["positions"][0]["state"] == "waiting"
     assert len(run.verdict["explanations"][0]["marked"]) == 2
 
 
-@slow
 @pytest.mark.parametrize(("deed", "cause"), [("stops", "stalled"), ("holds_the_gil", "stalled"), ("is_killed", "died")])
-def test_rank_that_cannot_speak_is_placed_all_the_same(tmp_path, each_recorder, deed, cause):
-    run = watch(tmp_path, forked("trapped", "Interleaved1F1B", deed, "forward", 4, 3), *IMPATIENT)
+def test_rank_that_cannot_speak_is_placed_all_the_same(judged, each_recorder, deed, cause):
+    run = judged(forked("trapped", "Interleaved1F1B", deed, "forward", 4, 3), *IMPATIENT)
     assert (run.verdict["cause"], run.verdict["culprits"]) == (cause, [1])
-    explained(run, action="4F3", state="running", raised=False)
+    assert_run_explained(run, action="4F3", state="running", raised=False)
 
 
-@slow
-def test_loss_that_raises_under_torchrun(tmp_path):
-    run = watch(tmp_path, torchrun(3, JOB, "trapped", "1F1B", "raises", "loss", 2, 0), *KILL)
+def test_loss_that_raises_under_torchrun(judged):
+    run = judged(torchrun(3, JOB, "trapped", "1F1B", "raises", "loss", 2, 0), *KILL)
     assert_fault(run, "died", [2])
-    explained(run, stage=2, microbatch=0, step=0, state="loss")
+    assert_run_explained(run, stage=2, microbatch=0, step=0, state="loss")
 
 
-@slow
 @pytest.mark.parametrize(
     ("scenario", "ranks", "culprit", "expected"),
     [
@@ -117,51 +110,45 @@ def test_loss_that_raises_under_torchrun(tmp_path):
         ("second_replica", 4, 3, {"rank": 3, "action": "3F4"}),
     ],
 )
-def test_exception_in_other_places(tmp_path, scenario, ranks, culprit, expected):
-    run = watch(tmp_path, forked(scenario, ranks=ranks), *KILL)
+def test_exception_in_other_places(judged, scenario, ranks, culprit, expected):
+    run = judged(forked(scenario, ranks=ranks), *KILL)
     assert_fault(run, "died", [culprit])
-    facts = explained(run, **expected)
+    facts = assert_run_explained(run, **expected)
     assert [one["rank"] for one in facts["positions"]] == ([1, 3] if ranks == 4 else [0, 1, 2])
 
 
-@slow
-def test_rank_that_stalls_between_iterations_is_outside_the_schedule(tmp_path):
-    run = watch(tmp_path, forked("stalls_between_steps"), *IMPATIENT)
+def test_rank_that_stalls_between_iterations_is_outside_the_schedule(judged):
+    run = judged(forked("stalls_between_steps"), *IMPATIENT)
     assert_fault(run, "stalled", [0], proven=False)
-    facts = explained(run, rank=0, state="finished", iteration=1, stage=None)
+    facts = assert_run_explained(run, rank=0, state="finished", iteration=1, stage=None)
     assert [(one["iteration"], one["action"]) for one in facts["positions"][1:]] == [(2, "1F0"), (2, "2F0")]
 
 
-@slow
-def test_fault_beside_the_pipeline_is_not_put_down_to_it(tmp_path):
-    run = watch(tmp_path, forked("fails_after_the_pipeline"), *KILL)
+def test_fault_beside_the_pipeline_is_not_put_down_to_it(judged):
+    run = judged(forked("fails_after_the_pipeline"), *KILL)
     assert_fault(run, "died", [1])
     assert not run.verdict["explanations"] and "Schedule" not in run.verdict["summary"]
 
 
-@slow
-def test_hang_from_a_wrong_file_shows_the_error_in_the_file(tmp_path):
-    run = watch(tmp_path, forked("deadlocking_file"), *IMPATIENT)
+def test_hang_from_a_wrong_file_shows_the_error_in_the_file(judged):
+    run = judged(forked("deadlocking_file"), *IMPATIENT)
     assert run.verdict["cause"] == "deadlock"
-    facts = explained(run, state="waiting")
+    facts = assert_run_explained(run, state="waiting")
     assert [(error["code"], error["action"]) for error in facts["errors"]] == [("cycle", "0B0"), ("cycle", "1F1")]
 
 
-@slow
-def test_ranks_that_disagree_on_the_microbatches_are_told_so(tmp_path):
-    run = watch(tmp_path, forked("fewer_microbatches"), *IMPATIENT)
+def test_ranks_that_disagree_on_the_microbatches_are_told_so(judged):
+    run = judged(forked("fewer_microbatches"), *IMPATIENT)
     assert "disagree on the number of microbatches: 6 on ranks 0, 2; 5 on rank 1." in run.err
 
 
-@slow
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_waits_that_outlast_the_limit_raise_no_alarm_while_the_pipeline_moves(tmp_path, name):
-    assert_healthy(watch(tmp_path, forked("slow_stages", name), *IMPATIENT))
+def test_waits_that_outlast_the_limit_raise_no_alarm_while_the_pipeline_moves(judged, name):
+    assert_healthy(judged(forked("slow_stages", name), *IMPATIENT))
 
 
-@slow
-def test_rank_that_moves_through_its_plan_without_a_message_is_not_stalled(tmp_path):
-    assert_healthy(watch(tmp_path, forked("slow_weights"), *IMPATIENT))
+def test_rank_that_moves_through_its_plan_without_a_message_is_not_stalled(judged):
+    assert_healthy(judged(forked("slow_weights"), *IMPATIENT))
 
 
 @slow
