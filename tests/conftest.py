@@ -27,8 +27,6 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(mark)
             if not (config.option.record or item.get_closest_marker("real_job")):
                 item.add_marker("slow")
-        if item.get_closest_marker("sampled") and item.callspec.indices["scenario"] % 3:
-            item.add_marker("slow")
 
 
 def _way_of(item):

@@ -1,5 +1,6 @@
 """Running real jobs under the real `rankwatch` command."""
 
+import contextlib
 import functools
 import json
 import os
@@ -107,19 +108,20 @@ class Run:
         return self
 
     def __exit__(self, *_):
-        psutil.wait_procs([process for process in self.processes() if not process.kill()], timeout=10)
+        until(lambda: not [process for process in self.processes() if not _kill(process)], "end of the job")
         self.process.wait()
         print(self.out[-3000:], self.err[-6000:], sep="\n")
 
     def processes(self):
-        """Those that inherited this run's token, orphans included."""
+        """Those that inherited this run's token, orphans included. Zombies have no environment."""
         everyone = psutil.process_iter(["environ"])
         return [process for process in everyone if (process.info["environ"] or {}).get("TEST_RUN") == self._token]
 
     def wait(self):
         self.status = self.process.wait(LIMIT)
         if not self._is_wrapped:  # an attached watcher outlives the ranks by a moment
-            psutil.wait_procs(self.processes(), timeout=15)
+            deadline = time.monotonic() + 15
+            until(lambda: not self.processes() or time.monotonic() > deadline, "end of the watcher")
         self.leftovers = self.processes()
         return self
 
@@ -165,6 +167,11 @@ class Run:
 
     def is_marked(self, site):
         return site["line"] in ScenarioSource(site["file"], self.command).marked_lines()
+
+
+def _kill(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
 
 
 def watch(scratch, command, *flags, **options):

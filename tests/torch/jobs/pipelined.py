@@ -281,7 +281,7 @@ def defeats_the_plugin(rank):
     if sys.argv[2] == "unreadable":
         del pipeline.schedule.pipeline_order
     elif "RANKWATCH_SPOOL" in os.environ:
-        mock.patch("rankwatch_pipeline.follow.trail.Trail.move", lambda *_: 1 / 0).start()
+        mock.patch("rankwatch_pipeline.follow.progress.Progress.move", lambda *_: 1 / 0).start()
     pipeline.step()
     tell(rank=rank, digest=pipeline.digest())
 
