@@ -171,7 +171,7 @@ def test_top_shows_each_rank_and_names_the_files_that_it_passes_over(nodes):
 
 def test_top_on_a_folder_that_is_no_run(tmp_path):
     done = rankwatch("top", tmp_path)
-    assert done.returncode == 2 and "has no watcher's summaries" in done.stderr
+    assert done.returncode == 2 and "has no watcher's heartbeats" in done.stderr
 
 
 def test_folder_that_vanishes_is_made_again(nodes):

@@ -91,7 +91,7 @@ class DumpCache:
         contents = self._contents(cluster)
         snapshot = _snapshot(cluster, contents, evidence, sources)
         verdict = judge(snapshot, plugins, evidence.explanations)
-        notes = [f"the parcel of {name} {what}" for name, what in contents.items() if isinstance(what, str)][:5]
+        notes = [f"the dump of {name} {what}" for name, what in contents.items() if isinstance(what, str)][:5]
         notes += [_silence_note(snapshot.silent)] if snapshot.silent and not verdict.hosts else []
         evidence = replace(evidence, sources=dict(sources), nodes=FILE)
         return Finding(

@@ -38,7 +38,7 @@ class StatusReader:
     def read(self) -> Overview:
         """Return the state of the ranks now. It raises UnreadableError and OSError."""
         if not (run := latest_run(self._exchange)):
-            what = "has no watcher's summaries; pass the --dir of `rankwatch run`"
+            what = "has no watcher's heartbeats; pass the --dir of `rankwatch run`"
             raise UnreadableError(f"{self._path} {what if self._path.exists() else 'does not exist'}")
         state = read_leader_state(self._exchange, run)
         if run != self._run:
