@@ -11,7 +11,7 @@ import watched
 
 from rankwatch.cli.main import main
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch import analysis
+from rankwatch.watch import reanalysis
 from rankwatch.watch.storage.folder import LARGEST, UnreadableError
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
@@ -134,7 +134,7 @@ def test_damage_to_a_healthy_run_blames_no_one(tmp_path, seed):
     place = random.choice([place for place, byte in enumerate(data) if byte])
     data[place : random.choice([place + 1, len(data)])] = bytes([data[place] ^ 0x40])
     path.write_bytes(data)
-    verdict = analysis.analyze(run, Plugins(TOOLS, warnings.append).load())
+    verdict = reanalysis.analyze(run, Plugins(TOOLS, warnings.append).load())
     assert (verdict.cause, warnings) == ("none", [])
 
 
@@ -159,7 +159,7 @@ def test_oversized_file_is_refused_unread(run):
     with open(run / "run.json", "r+b") as file:
         file.truncate(LARGEST + 1)
     with pytest.raises(UnreadableError, match="larger than 64 MB"):
-        analysis.analyze(run, Plugins(TOOLS, pytest.fail))
+        reanalysis.analyze(run, Plugins(TOOLS, pytest.fail))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import toys
 from watched import RANKWATCH, assert_healthy, rankwatch, watch
 
-from rankwatch.watch import builder
+from rankwatch.watch import recorder_build
 
 SAYS_WHICH = toys.HEALTHY + "print('compiled' if 'rankwatch_writer' in open('/proc/self/maps').read() else 'python')\n"
 SWITCHES = f"""{SAYS_WHICH}
@@ -24,7 +24,9 @@ while not os.path.exists("over"):
         open("over", "w").close()
     toy.collective("barrier")
 """
-EAGER = hasty.command(build_period=0, before="from rankwatch.watch import builder; builder.LEAST_MEMORY = 0")
+EAGER = hasty.command(
+    build_period=0, before="from rankwatch.watch import recorder_build; recorder_build.LEAST_MEMORY = 0"
+)
 
 
 @pytest.fixture
@@ -91,8 +93,8 @@ def test_watcher_builds_nothing_where_memory_is_short(tmp_path, monkeypatch):
         for name, size in (("max", 5), ("limit_in_bytes", 5), ("current", 3), ("usage_in_bytes", 3)):
             (folder / f"memory.{name}").write_text(f"{size << 30}\n")
     (tmp_path / "one.build").write_text(f"rankwatch_writer\n{sys.executable}")
-    monkeypatch.setattr(builder.Builder, "_start", lambda *_: pytest.fail("it started the compiler"))
-    builder.Builder(tmp_path, 0, cgroups=tmp_path).tick()
+    monkeypatch.setattr(recorder_build.Builder, "_start", lambda *_: pytest.fail("it started the compiler"))
+    recorder_build.Builder(tmp_path, 0, cgroups=tmp_path).tick()
 
 
 @pytest.mark.parametrize(

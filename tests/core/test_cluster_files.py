@@ -9,7 +9,7 @@ from cluster_simulation import SCENARIOS, simulate
 from simulation import RULES
 
 from rankwatch import Ending, Raised
-from rankwatch.watch import analysis
+from rankwatch.watch import reanalysis
 from rankwatch.watch.cluster import codec, messages
 from rankwatch.watch.cluster.collector import Collector
 from rankwatch.watch.cluster.dump_codec import DumpContent, DumpDecoder, DumpEncoder
@@ -40,7 +40,7 @@ def test_leader_and_analyze_reach_the_verdict_from_the_nodes_files(tmp_path, sce
     write_run(tmp_path, snapshot)
     verdict = judged(tmp_path, snapshot.now)
     assert SCENARIOS[scenario].is_met_by(verdict) and verdict.coverage.seen == 64
-    assert analysis.analyze(tmp_path, RULES) == replace(verdict, attempt="1")
+    assert reanalysis.analyze(tmp_path, RULES) == replace(verdict, attempt="1")
 
 
 @pytest.mark.parametrize("scenario", ["mismatch_device", "uneven_splits", "killed_all_fail", "stalled_default"])
@@ -75,7 +75,7 @@ def test_stored_evidence_that_is_cut_short_gets_one_line(tmp_path):
     path = tmp_path / "attempts" / "1" / "nodes.bin"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UnreadableError, match=r"nodes\.bin is cut short"):
-        analysis.analyze(tmp_path, RULES)
+        reanalysis.analyze(tmp_path, RULES)
 
 
 def test_message_that_unpacks_past_the_limit_is_refused():

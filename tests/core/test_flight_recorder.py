@@ -13,7 +13,7 @@ from watched import rankwatch
 
 from rankwatch.flight_recorder import loading
 from rankwatch.plugins import TOOLS, Plugins
-from rankwatch.watch import analysis
+from rankwatch.watch import reanalysis
 from rankwatch.watch.storage.folder import UnreadableError
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "data" / "flight-recorder"
@@ -26,7 +26,7 @@ buffers = pytest.mark.parametrize("keep", [2000, 7], ids=["whole", "wrapped"])
 
 
 def analyze(path):
-    return analysis.analyze(path, PLUGINS)
+    return reanalysis.analyze(path, PLUGINS)
 
 
 def blame(path):

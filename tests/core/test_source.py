@@ -6,7 +6,7 @@ import pytest
 
 from rankwatch import Frame
 from rankwatch.diagnose import source
-from rankwatch.watch.storage.sources import LARGEST, Sources
+from rankwatch.watch.storage.source_files import LARGEST, Sources
 
 CODE = """\
 # A loop

@@ -15,7 +15,7 @@ from rankwatch.report.terminal import render
 from rankwatch.snapshot import Snapshot
 from rankwatch.spawn import start_ranks, wait_for_ranks
 from rankwatch.verdict import Verdict
-from rankwatch.watch import analysis
+from rankwatch.watch import reanalysis
 from rankwatch.watch.storage.folder import UnreadableError
 
 __all__ = ["UnreadableError", "examine", "judge", "offer", "render", "render_json", "start_ranks", "wait_for_ranks"]
@@ -31,7 +31,7 @@ def judge(snapshot: Snapshot) -> Verdict:
 
 def examine(path: Path) -> tuple[Verdict, Snapshot]:
     """What `rankwatch analyze` finds in a run folder, and what that rests on. It raises UnreadableError."""
-    finding = analysis.examine(path, _plugins(TOOLS))
+    finding = reanalysis.examine(path, _plugins(TOOLS))
     return finding.verdict, finding.snapshot
 
 

@@ -10,7 +10,7 @@ from rankwatch.cli import console
 from rankwatch.hookspecs import hookimpl
 from rankwatch.plugins import Plugins
 from rankwatch.report import json, terminal
-from rankwatch.watch import analysis
+from rankwatch.watch import reanalysis
 from rankwatch.watch.storage.folder import UnreadableError
 from rankwatch.watch.supervise import FAULT_STATUS
 
@@ -30,7 +30,7 @@ def analyze(plugins: Plugins, path: Path, as_json: bool, html: Path | None) -> i
     Exits 0 for no fault, 3 for a fault, and 2 if PATH cannot be read or holds no rank.
     """
     try:
-        finding = analysis.examine(path, plugins)
+        finding = reanalysis.examine(path, plugins)
         verdict = finding.verdict
         if html:
             from rankwatch.report.html import page

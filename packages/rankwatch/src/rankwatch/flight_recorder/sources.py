@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 
 from rankwatch.stack import Frame
-from rankwatch.watch.storage.sources import Sources
+from rankwatch.watch.storage.source_files import Sources
 
 
 class MatchingSources(Sources):

@@ -26,7 +26,7 @@ class Attempt(Generic[View]):
         self.is_closed = False
         """It has been judged for the last time."""
         self.is_released = False
-        self.ended_at: float | None = None
+        self.kill_decided_at: float | None = None
         """When it was decided to end its ranks on all nodes. What follows is no news."""
         self._stall_after = stall_after
         self._timings = timings
@@ -34,7 +34,7 @@ class Attempt(Generic[View]):
 
     def update(self, now: float, *, last: bool) -> None:
         """Judge the world if that is due, and update the verdict and the suspicion."""
-        if self.ended_at is not None:
+        if self.kill_decided_at is not None:
             return
         seen = self.view.observe(self.state, now, last=last)
         if seen.has_long_wait is False:

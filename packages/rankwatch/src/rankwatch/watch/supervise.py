@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
-from rankwatch.watch.environment import Spool
 from rankwatch.watch.job import ENDING, Job
+from rankwatch.watch.job_environment import Spool
 from rankwatch.watch.options import Console, Options
 from rankwatch.watch.timings import WatchTimings
 from rankwatch.watch.watcher import Watcher

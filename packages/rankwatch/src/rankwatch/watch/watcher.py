@@ -15,21 +15,21 @@ from rankwatch.installing import install_hint
 from rankwatch.plugins import Plugins
 from rankwatch.verdict import Verdict
 from rankwatch.watch.attempt import Attempt
-from rankwatch.watch.builder import Builder
 from rankwatch.watch.cluster import shared_folder
+from rankwatch.watch.cluster.exchange_thread import ExchangeThread
 from rankwatch.watch.cluster.follower import Follower
 from rankwatch.watch.cluster.leader import Leader
 from rankwatch.watch.cluster.messages import Decision
 from rankwatch.watch.cluster.publisher import Publisher
-from rankwatch.watch.cluster.sync import ClusterSync
 from rankwatch.watch.coordinator import Coordinator
-from rankwatch.watch.ending import WorldEnder
 from rankwatch.watch.evidence import Finding
+from rankwatch.watch.kill import WorldEnder
 from rankwatch.watch.local.host import LocalHost
 from rankwatch.watch.local.process_table import ProcessTable
 from rankwatch.watch.local.source import LocalSource
 from rankwatch.watch.local.view import LocalView
 from rankwatch.watch.options import Console, Options
+from rankwatch.watch.recorder_build import Builder
 from rankwatch.watch.reporter import MOST_EARLIER, VerdictReporter
 from rankwatch.watch.storage.archive import Archive
 from rankwatch.watch.storage.folder import Run
@@ -71,11 +71,11 @@ class Watcher:
             self._coordinator, self._archive, self._complete, lambda _, verdict: self._announce(verdict)
         )
         kill_after = self._kill_after if options.kill else None
-        self._sync = ClusterSync(
+        self._exchange_thread = ExchangeThread(
             self._open_exchange(), self._archive, self._new_leader, self._fail, kill_after, timings
         )
         self._publisher = Publisher(self._source, self._coordinator)
-        self._follower = Follower(self._sync, self._source, self._announce, console.relay)
+        self._follower = Follower(self._exchange_thread, self._source, self._announce, console.relay)
         self._builder = Builder(spool, timings.build_period)
         self._ender = WorldEnder(self._host)
         self._lacks_adapter_since: float | None = None
@@ -106,7 +106,7 @@ class Watcher:
 
     def start(self) -> None:
         """Start watching."""
-        self._sync.start()
+        self._exchange_thread.start()
         self._thread.start()
 
     def note_interruption(self, at: float) -> None:
@@ -122,8 +122,10 @@ class Watcher:
             self._guarded(lambda: self._judge(last=True))
             self._guarded(lambda: self._publish(last=True))
         self._archive.run = replace(self._archive.run, spool="")
-        shared = self._sync.finish()
-        is_foreign = shared is not None and not self._source.is_own_job(self._sync.decision.rendezvous, shared)
+        shared = self._exchange_thread.finish()
+        is_foreign = shared is not None and not self._source.is_own_job(
+            self._exchange_thread.decision.rendezvous, shared
+        )
         verdict = self._conclude(None if is_foreign else shared, is_beside_another_job=is_foreign)
         self._archive.drain()
         if self._spool and self._archive.has_lost_evidence and self._source.views:
@@ -149,7 +151,7 @@ class Watcher:
             self._builder.tick()
             pause = min(max(period, (time.thread_time() - before) / _DUTY), self._timings.longest_poll_period)
             is_pending = any(one.state.is_pending and not one.is_closed for one in self._coordinator.attempts)
-            if is_pending or self._sync.decision.wants_dumps:
+            if is_pending or self._exchange_thread.decision.wants_dumps:
                 pause = period
 
     def _guarded(self, action: Callable[[], None]) -> None:
@@ -162,14 +164,14 @@ class Watcher:
         if not self._failure:
             self._failure = f"the watcher stopped on {type(error).__name__}: {error}"
             self._console.warn(f"{self._failure}; the job runs on unwatched")
-            self._sync.halt()
+            self._exchange_thread.halt()
             _log.debug("the watcher stopped", exc_info=error)
 
     def _tick(self) -> None:
         self._judge(last=False)
         now, coordinator = time.monotonic(), self._coordinator
         self._publish(last=False)
-        has_leader = self._sync.has_leader
+        has_leader = self._exchange_thread.has_leader
         decision = self._follower.decision if has_leader else Decision()
         own = [one for one in coordinator.attempts if not (has_leader and one.view.is_partial)]
         self._reporter.report(own, now, may_finalize_current=True, is_outdated=decision.is_superseded)
@@ -195,8 +197,10 @@ class Watcher:
                 _log.debug("%s: answered a timeout: %s", attempt.view, verdict.summary)
 
     def _publish(self, *, last: bool) -> None:
-        decision = self._sync.decision if self._sync.has_peers else None
-        self._sync.send(self._publisher.update(decision, self._notes(lacks_ranks=not self._source.views), last=last))
+        decision = self._exchange_thread.decision if self._exchange_thread.has_peers else None
+        self._exchange_thread.send(
+            self._publisher.update(decision, self._notes(lacks_ranks=not self._source.views), last=last)
+        )
 
     def _update_status(self, standing: Sequence[Attempt[LocalView]], decision: Decision) -> None:
         hangs = [one.state.announced for one in standing if one.state.has_waiting_ranks]
@@ -226,7 +230,7 @@ class Watcher:
 
     def _conclude(self, shared: Verdict | None, *, is_beside_another_job: bool) -> Verdict:
         """Store this watcher's last verdicts. Return its own, or the leader's `shared` one if that is the job's."""
-        current, decision = self._coordinator.current, self._sync.decision
+        current, decision = self._coordinator.current, self._exchange_thread.decision
         own = [one for one in self._coordinator.attempts if not (shared and one.view.is_partial)]
         self._reporter.store_earlier(own, final=True)
         earlier = self._reporter.earlier_faults(own)
@@ -236,10 +240,10 @@ class Watcher:
         finding = (current.state.finding if current else None) or self._source.nothing_seen()
         finding = self._complete(finding, earlier[-MOST_EARLIER:], final=True)
         shared_stands = bool(shared and shared.is_fault) and not (decision.is_superseded or finding.verdict.is_fault)
-        is_leaders = self._sync.has_peers and (current is None or current.view.is_partial or shared_stands)
+        is_leaders = self._exchange_thread.has_peers and (current is None or current.view.is_partial or shared_stands)
         yields = is_leaders and (shared is not None or is_beside_another_job)
         self._archive.put(current, finding, is_latest=True, if_absent=yields)
-        self.is_relaying = is_leaders and shared is not None and not self._sync.is_leader
+        self.is_relaying = is_leaders and shared is not None and not self._exchange_thread.is_leader
         return shared if is_leaders and shared else finding.verdict
 
     def _announce(self, verdict: Verdict) -> None:
@@ -251,7 +255,7 @@ class Watcher:
             unknown = replace(finding.verdict, cause="unknown", summary="a fault cannot be ruled out")
             finding = replace(finding, verdict=unknown)
         own = self._notes(lacks_ranks=coverage.seen < coverage.expected or not coverage.seen)
-        return finding.completed("", (*notes, *own, *self._sync.notes), final=final)
+        return finding.completed("", (*notes, *own, *self._exchange_thread.notes), final=final)
 
     def _notes(self, *, lacks_ranks: bool) -> tuple[str, ...]:
         """What has gone wrong with watching. Where ranks are missing, a missing adapter may be the reason."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 
 from rankwatch.verdict import Verdict
 from rankwatch.watch.attempt import Attempt
+from rankwatch.watch.cluster.exchange_thread import ExchangeThread
 from rankwatch.watch.cluster.messages import Decision
-from rankwatch.watch.cluster.sync import ClusterSync
 from rankwatch.watch.local.source import LocalSource
 from rankwatch.watch.local.view import LocalView
 from rankwatch.watch.verdict_state import identity
@@ -19,12 +19,12 @@ class Follower:
 
     def __init__(
         self,
-        sync: ClusterSync,
+        exchange_thread: ExchangeThread,
         source: LocalSource,
         announce: Callable[[Verdict], None],
         relay: Callable[[Verdict], None],
     ) -> None:
-        self._sync = sync
+        self._exchange_thread = exchange_thread
         self._source = source
         self._announce = announce
         self._relay = relay
@@ -34,7 +34,7 @@ class Follower:
     @property
     def decision(self) -> Decision:
         """The leader's decision, or an empty one if that is on another job in the same folder."""
-        decision = self._sync.decision
+        decision = self._exchange_thread.decision
         verdict = decision.verdict or decision.suspicion
         return decision if verdict is None or self._source.is_own_job(decision.rendezvous, verdict) else Decision()
 
@@ -50,7 +50,7 @@ class Follower:
         fault = (decision.attempt, identity(verdict)) if verdict and verdict.is_fault else None
         if verdict and fault != self._relayed:
             is_withdrawal = self._relayed is not None and self._relayed[0] == decision.attempt
-            if not self._sync.is_leader and (fault or is_withdrawal):
+            if not self._exchange_thread.is_leader and (fault or is_withdrawal):
                 (self._announce if decision.is_unannounced else self._relay)(verdict)
             self._relayed = fault
 

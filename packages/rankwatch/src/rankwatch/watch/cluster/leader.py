@@ -116,9 +116,9 @@ class Leader:
 
     def _decide_on_ending(self, current: Attempt[ClusterView], nodes: Sequence[Node], now: float) -> None:
         kill_afters = [node.heartbeat.kill_after for node in nodes if node.heartbeat.kill_after is not None]
-        is_open = current.state.announced and not current.state.is_pending and current.ended_at is None
+        is_open = current.state.announced and not current.state.is_pending and current.kill_decided_at is None
         if kill_afters and is_open and current.should_end(now, min(kill_afters)):
-            current.ended_at = now
+            current.kill_decided_at = now
             _log.debug("%s: to be ended", current.view)
 
     def _decision_on(self, current: Attempt[ClusterView], now: float) -> Decision:
@@ -129,9 +129,9 @@ class Leader:
             attempt=world.first,
             verdict=_shortened(self.verdict) if self.verdict and self._reporter.latest is current else None,
             suspicion=_shortened(state.suspicion.verdict) if state.suspicion else None,
-            live_at=min(now, world.over_at, current.ended_at or math.inf),
+            live_at=min(now, world.over_at, current.kill_decided_at or math.inf),
             is_hung=state.has_waiting_ranks and not is_superseded,
-            should_end=current.ended_at is not None and not is_superseded,
+            should_end=current.kill_decided_at is not None and not is_superseded,
             wants_dumps=any(one.view.wants_dumps for one in coordinator.attempts if not one.is_closed),
             round=max(one.view.round for one in coordinator.attempts),
             request=current.view.request,
@@ -158,7 +158,7 @@ class Leader:
             state.finding, state.announced, state.stands_since = finding, finding.verdict, now
             if attempt.view.world.first == self._earlier.attempt:
                 self._reporter.latest, self._reporter.verdict = attempt, finding.verdict
-                attempt.ended_at = self._earlier.live_at if self._earlier.should_end else None
+                attempt.kill_decided_at = self._earlier.live_at if self._earlier.should_end else None
 
     def _complete(self, finding: Finding, notes: Sequence[str], final: bool) -> Finding:
         return finding.completed("", (*notes, *self._notes), final=final)

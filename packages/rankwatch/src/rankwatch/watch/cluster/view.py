@@ -11,10 +11,10 @@ from rankwatch.plugins import Plugins
 from rankwatch.watch.cluster import digests
 from rankwatch.watch.cluster.evidence import ClusterEvidence, DumpCache, NodeEvidence
 from rankwatch.watch.cluster.messages import DumpRequest
-from rankwatch.watch.cluster.worlds import ClusterWorld, NodeView
+from rankwatch.watch.cluster.worlds import ClusterWorld, NodePart
 from rankwatch.watch.evidence import Evidence, Finding
 from rankwatch.watch.snapshot_source import MOST_ASKED, Details, Observation, WorldView
-from rankwatch.watch.storage.sources import Sources
+from rankwatch.watch.storage.source_files import Sources
 from rankwatch.watch.timings import WatchTimings
 from rankwatch.watch.verdict_state import VerdictState, names_a_cause
 
@@ -158,7 +158,7 @@ class ClusterView(WorldView):
         self._dumps, self._sources, self._evidence = DumpCache(), Sources(0.0), ClusterEvidence(self._now, ())
         self._forget(self.world)
 
-    def _plan_dumps(self, state: VerdictState, members: Sequence[NodeView]) -> None:
+    def _plan_dumps(self, state: VerdictState, members: Sequence[NodePart]) -> None:
         was_asking = self.wants_dumps or self._round_is_open
         self.wants_dumps = self._is_suspect(state, members)
         self._plan_round(members)
@@ -167,7 +167,7 @@ class ClusterView(WorldView):
         if not self.wants_dumps:
             self.request = None
 
-    def _is_suspect(self, state: VerdictState, members: Sequence[NodeView]) -> bool:
+    def _is_suspect(self, state: VerdictState, members: Sequence[NodePart]) -> bool:
         if self._disputed is None and (found := digests.disagreement((one.part for one in members), self._examined)):
             self._disputed, self.request = found[0], DumpRequest(self._now, found[1])
         if state.verdict.proven and not state.is_pending and not state.is_live:
@@ -175,7 +175,7 @@ class ClusterView(WorldView):
         is_suspect = any(one.part.is_suspect and not one.node.is_silent for one in members)
         return is_suspect or self._disputed is not None or state.verdict.is_fault or state.is_pending
 
-    def _plan_round(self, members: Sequence[NodeView]) -> None:
+    def _plan_round(self, members: Sequence[NodePart]) -> None:
         """So that `analyze` has something to read while the job runs, and a node that leaves has a verdict."""
         ended = sum(one.node.heartbeat.has_ended for one in members)
         is_time = self._now >= max(self.round, self.world.began_at) + self._round_gap
@@ -183,7 +183,7 @@ class ClusterView(WorldView):
             self.round, self._round_is_open, self._ended = self._now, True, ended
             self._round_gap = min(2 * self._round_gap, self._timings.longest_round)
 
-    def _is_current(self, one: NodeView) -> bool:
+    def _is_current(self, one: NodePart) -> bool:
         """Whether its dump shows its ranks as they are. An older one would make a busy rank look idle."""
         dump, part, node = one.dump, one.part, one.node
         if dump is None or node.is_silent:
@@ -193,19 +193,19 @@ class ClusterView(WorldView):
         is_recent = dump.now + node.offset >= self._asked_at - _CLOCK_ERROR and part.now - dump.now < self.silent_after
         return dump.revision >= part.revision or is_recent
 
-    def _is_due(self, members: Sequence[NodeView]) -> bool:
+    def _is_due(self, members: Sequence[NodePart]) -> bool:
         losses = sum(one.part.is_failing + one.has_stopped for one in members)
         is_due, self._losses = self._now >= self._next_judging or losses != self._losses, losses
         return is_due
 
-    def _awaits_answer(self, live: Sequence[NodeView]) -> bool:
+    def _awaits_answer(self, live: Sequence[NodePart]) -> bool:
         request = self.request
         if request is None or self._now - request.at > 2 * self.silent_after:
             return False
         asked = (one for one in live if any(status.rank in request.ranks for status in one.part.ranks))
         return any(not one.dump or one.dump.requested_at != request.at for one in asked)
 
-    def _find_preempted(self, state: VerdictState, members: Sequence[NodeView]) -> set[str]:
+    def _find_preempted(self, state: VerdictState, members: Sequence[NodePart]) -> set[str]:
         """The watchers that were signalled while all was well, unless the others soon were too."""
         if self._preempted is not None:
             return self._preempted
@@ -228,7 +228,7 @@ class ClusterView(WorldView):
         return lacks_source or is_cut or is_handling
 
 
-def _evidence_of(one: NodeView, is_current: bool, was_preempted: bool) -> NodeEvidence:
+def _evidence_of(one: NodePart, is_current: bool, was_preempted: bool) -> NodeEvidence:
     node, part, dump = one.node, one.part, one.dump
     return NodeEvidence(
         name=f"{node.name}-{part.number}",

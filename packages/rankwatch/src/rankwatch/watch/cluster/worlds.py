@@ -17,7 +17,7 @@ _CLOCK_SLACK = 1.0
 
 
 @dataclass(eq=False)
-class NodeView:
+class NodePart:
     """The latest on one node's part of a world. Its times are on the run's clock."""
 
     node: Node
@@ -53,7 +53,7 @@ class NodeView:
             return self.part.left_at + self.node.offset
         return self.now if self.has_stopped else math.inf
 
-    def has_met(self, other: NodeView) -> bool:
+    def has_met(self, other: NodePart) -> bool:
         """Return whether both were seen in their worlds at once."""
         joined_at = max(one.part.joined_at + one.node.offset for one in (self, other))
         return min(self.now, self.over_at, other.now, other.over_at) > joined_at + _CLOCK_SLACK
@@ -71,7 +71,7 @@ class ClusterWorld:
 
     size: int
     program: str
-    nodes: dict[str, NodeView] = field(default_factory=dict)
+    nodes: dict[str, NodePart] = field(default_factory=dict)
     """By watcher."""
     first: PartKey = ("", 0)
     rendezvous: str = ""
@@ -84,11 +84,11 @@ class ClusterWorld:
     _ranks: set[int] = field(default_factory=set)
 
     @property
-    def members(self) -> list[NodeView]:
+    def members(self) -> list[NodePart]:
         """The parts that count. Once calls have gone through, a process that merely looks like a rank is none."""
         return [one for one in self.nodes.values() if one.part.rendezvous or not self.has_communicated]
 
-    def admits(self, new: NodeView) -> bool:
+    def admits(self, new: NodePart) -> bool:
         """Return whether a part can belong to this world."""
         part = new.part
         is_taken = new.node.name in self.nodes or any(status.rank in self._ranks for status in part.ranks)
@@ -99,7 +99,7 @@ class ClusterWorld:
             return part.rendezvous == self.rendezvous and together
         return part.program == self.program and not (self.has_communicated or part.has_communicated)
 
-    def replaced_by(self, new: NodeView) -> list[NodeView]:
+    def replaced_by(self, new: NodePart) -> list[NodePart]:
         """Return the parts that held the ranks of `new` and ended before they met the others, who may still wait."""
         if (new.part.rendezvous, new.part.size) != (self.rendezvous, self.size) or not self.rendezvous:
             return []
@@ -113,7 +113,7 @@ class ClusterWorld:
         is_later = part.joined_at + node.offset >= (own.over_at if own else self.over_at - _CLOCK_SLACK)
         return part.is_whole and bool(part.rendezvous) and is_later
 
-    def add(self, new: NodeView) -> None:
+    def add(self, new: NodePart) -> None:
         """Add a part."""
         self.nodes[new.node.name] = new
         self.first = self.first if self.first[0] else new.key
@@ -123,7 +123,7 @@ class ClusterWorld:
         self.began_at, self.over_at = min(self.began_at, new.began_at), max(self.over_at, new.over_at)
         self._ranks.update(status.rank for status in new.part.ranks)
 
-    def refresh(self, kept: Iterable[NodeView]) -> None:
+    def refresh(self, kept: Iterable[NodePart]) -> None:
         """Keep only these parts, and work out the world's ranks and end anew."""
         self.nodes, self._ranks, self.over_at = {}, set(), -math.inf
         for view in kept:
@@ -137,8 +137,8 @@ class ClusterWorlds:
 
     def __init__(self) -> None:
         self.all: list[ClusterWorld] = []
-        self._views: dict[PartKey, NodeView] = {}
-        self._doubtful: list[NodeView] = []
+        self._views: dict[PartKey, NodePart] = {}
+        self._doubtful: list[NodePart] = []
         self._forgotten: set[PartKey] = set()
 
     def place(self, nodes: Iterable[Node]) -> None:
@@ -152,7 +152,7 @@ class ClusterWorlds:
                 if (key := (node.name, part.number)) in self._forgotten:
                     forgotten.add(key)
                 elif key not in self._views and not part.is_whole:
-                    new.append(self._views.setdefault(key, NodeView(node, part)))
+                    new.append(self._views.setdefault(key, NodePart(node, part)))
                 if key in self._views:
                     self._views[key].update(node, part)
         for world in self.all:
@@ -169,7 +169,7 @@ class ClusterWorlds:
         self._forgotten.update(one.key for one in world.nodes.values())
         world.nodes = {}
 
-    def _try_to_place(self, new: NodeView) -> bool:
+    def _try_to_place(self, new: NodePart) -> bool:
         """False while it is too soon to say. Processes count their worlds alike, unless one has been replaced."""
         part = new.part
         fitting = [world for world in reversed(self.all) if world.admits(new)]
@@ -190,12 +190,12 @@ class ClusterWorlds:
         self._open([new])
         return True
 
-    def _open(self, nodes: Sequence[NodeView], not_before: float = -math.inf) -> None:
+    def _open(self, nodes: Sequence[NodePart], not_before: float = -math.inf) -> None:
         self.all.append(ClusterWorld(nodes[0].part.size, nodes[0].part.program, not_before=not_before))
         self.all[-1].refresh(nodes)
 
 
-def _belongs(view: NodeView) -> bool:
+def _belongs(view: NodePart) -> bool:
     """Processes that had joined nothing give way to their world, unless they have failed."""
     part = view.part
     return not part.is_whole and bool(part.rendezvous or part.is_failing or part in view.node.heartbeat.parts)

@@ -17,7 +17,7 @@ from rankwatch.watch.local.host import LocalHost
 from rankwatch.watch.local.process import WatchedProcess
 from rankwatch.watch.local.worlds import LocalWorld, RankProcess
 from rankwatch.watch.snapshot_source import MOST_ASKED, Details, Observation, WorldView
-from rankwatch.watch.storage.sources import Sources
+from rankwatch.watch.storage.source_files import Sources
 from rankwatch.watch.verdict_state import VerdictState
 
 _QUIET_DUTY = 0.005

@@ -28,7 +28,7 @@ from rankwatch.watch.timings import WatchTimings
 _log = logging.getLogger(__name__)
 
 
-class ClusterSync:
+class ExchangeThread:
     """Sends this node's messages and reads the leader's. While it is the leader, it also collects and judges them all.
 
     `kill_after` is None for a watcher that ends no job, and infinite for one that does so only on proof.
@@ -63,7 +63,7 @@ class ClusterSync:
         self._stalls_at = self._left_at = math.inf
         self._is_halted = self._is_leaving = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._loop, name="sync", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="exchange", daemon=True)
 
     @property
     def has_peers(self) -> bool:
