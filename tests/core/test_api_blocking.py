@@ -31,7 +31,7 @@ class Rank(StoreBackend):
     def __init__(self, rank, store):
         super().__init__()
         self.rank, self.shared, self.entered = rank, store, []
-        self.server, self.pool = ControlServer("127.0.0.1"), Pool(lambda channel, id: (channel.members, id))
+        self.server, self.pool = ControlServer("127.0.0.1"), Pool(lambda channel: lambda id: (channel.members, id))
 
     def open_store(self):
         return self.shared
@@ -109,6 +109,26 @@ def test_next_group_of_the_same_members_reuses_the_native_group(ranks):
             assert all(work.wait(LIMIT) for work in [all_reduce(connection) for connection in connections])
     first, second = ranks[0].entered
     assert first == second
+
+
+def test_no_member_enters_the_librarys_constructor_if_one_has_failed_to_prepare(ranks):
+    def prepare(channel):
+        if channel.position == 2:
+            raise CommError("no store answers")
+        return entered.append
+
+    entered = []
+    for rank in ranks:
+        rank.pool = Pool(prepare)
+    with connected(ranks) as connections:
+        works = [all_reduce(connection) for connection in connections]
+        with pytest.raises(CommError, match="no store answers"):
+            works[2].wait(LIMIT)
+        connections[2].abort()
+        for work in works[:2]:
+            with pytest.raises(CommError, match="has ended, left the group"):
+                work.wait(LIMIT)
+    assert not entered
 
 
 def test_notices_are_the_latest_of_those_who_have_posted(ranks):

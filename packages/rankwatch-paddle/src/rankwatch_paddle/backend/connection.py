@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -18,11 +18,11 @@ from rankwatch_paddle.backend.gloo import ops
 from rankwatch_paddle.backend.nccl import NcclCalls
 
 
-def _make_process_group(transport: str, channel: ControlChannel, id: int) -> Any:
-    return private.make_process_group(transport, stores.open_own(channel), channel.position, len(channel.members), id)
+def _prepare_group(kind: str, channel: ControlChannel) -> Callable[[int], Any]:
+    return partial(private.make_process_group, kind, stores.open_own(channel), channel.position, len(channel.members))
 
 
-_POOLS = {transport: Pool(functools.partial(_make_process_group, transport)) for transport in ("gloo", "nccl")}
+_POOLS = {transport: Pool(partial(_prepare_group, transport)) for transport in ("gloo", "nccl")}
 
 
 class NativeGroup(paddle.distributed.collective.Group):  # type: ignore[misc]

@@ -25,11 +25,12 @@ class Pooled(NamedTuple):
 class Pool:
     """Native groups. The next group of the same members takes over one that all of them have given back.
 
-    All members call `make` at once, with a channel among them and the new group's id.
+    All members call `prepare` at once, with a channel among them. It returns the library's constructor, which takes the
+    new group's id. Nothing can end a wait in that, so no member enters it until all have prepared.
     """
 
-    def __init__(self, make: Callable[[ControlChannel, int], Any]) -> None:
-        self._make = make
+    def __init__(self, prepare: Callable[[ControlChannel], Callable[[int], Any]]) -> None:
+        self._prepare = prepare
         self._idle: defaultdict[tuple[int, ...], deque[Pooled]] = defaultdict(deque)
 
     def take(self, channel: ControlChannel, timeout: float | None) -> Pooled:
@@ -43,8 +44,9 @@ class Pool:
             return spare
         if spare:
             idle.appendleft(spare)
+        make = self._prepare(channel)
         id = channel.exchange(_FIRST_ID + secrets.randbelow(_FIRST_ID), _LONGEST_WAIT)[0]
-        return Pooled(self._make(channel, id), id, channel.members)
+        return Pooled(make(id), id, channel.members)
 
     def give_back(self, pooled: Pooled) -> None:
         """Offer a group for reuse. Every call on it must have ended well."""
