@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -139,6 +140,19 @@ def test_users_own_files_are_never_replaced(tmp_path):
         "extra-1.csv": "True",
         "rankwatch-extra.csv": "True",
     }
+
+
+def test_reports_of_a_run_of_format_1_are_replaced_by_the_next_in_its_folder(tmp_path):
+    """Such a run has no copies of them beside its evidence."""
+    shutil.unpack_archive(Path(__file__).parent / "samples" / "format-1-skipped.tar.xz", tmp_path, filter="data")
+    for name in ("hosts.txt", "hosts-1.txt"):
+        (tmp_path / "run" / name).write_text("skipped")
+    report = "@hookimpl\ndef rankwatch_report(verdict): return Report('hosts.txt', verdict.cause)"
+    plugin = toys.install_plugin(tmp_path / "plugin", "rankwatch.tools", report)
+    run = watch(tmp_path, toys.job(tmp_path, toys.HEALTHY), env=toys.env(plugin))
+    hosts = {path.name: path.read_text() for path in run.folder.glob("*hosts*")}
+    assert hosts == {"hosts.txt": "none", "hosts-1.txt": "skipped", "hosts-2.txt": "none"}
+    assert "no fault" in (run.folder / "report.txt").read_text() and not run.warnings
 
 
 def test_jobs_that_start_in_one_second_get_folders_of_their_own(tmp_path):

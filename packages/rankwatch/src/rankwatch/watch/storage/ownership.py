@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 PREFIX = "rankwatch-"
@@ -37,7 +38,17 @@ def _may_replace(path: Path, kind: str) -> bool:
     if kind == _TEXT and path.name.endswith(kind):
         numbered = (one for one in path.parent.glob("report-*.txt") if is_ours(one, kind))
         return _is_a_copy(path, kind) or any(_are_equal(path, one) for one in numbered)
-    return is_ours(path, kind) if kind in _BEGINNINGS else _is_a_copy(path, kind)
+    if kind in _BEGINNINGS:
+        return is_ours(path, kind)
+    return _is_a_copy(path, kind) or (path.name == kind and any(_are_equal(path, one) for one in _uncopied(path)))
+
+
+def _uncopied(report: Path) -> Iterator[Path]:
+    """The numbered files of a plugin's report, for the stored attempts that have no copies of their reports."""
+    for verdict in report.parent.glob("verdict-[0-9]*.json"):
+        attempt = verdict.stem.removeprefix("verdict-")
+        if is_ours(verdict, "verdict.json") and not (report.parent / "attempts" / attempt / _TEXT).exists():
+            yield report.with_stem(f"{report.stem}-{attempt}")
 
 
 def to_read(path: Path) -> Path:
