@@ -27,7 +27,7 @@ class ProcessBound:
 
     def __new__(cls, *_args: object, **_kwargs: object) -> Any:
         made = super().__new__(cls)
-        made._pid = os.getpid()
+        object.__setattr__(made, "_pid", os.getpid())  # a subclass may be a frozen dataclass
         return made
 
     # The defaults outlive this module's globals.

@@ -54,6 +54,7 @@ class CallTracker:
         self._graphs = graphs
         self._returned = returned
         self._in_batch: dict[int, list[ReturnedCall]] = {}
+        recorder.journal.on_change(self._let_go_if_stopped)
 
     @property
     def is_idle(self) -> bool:
@@ -157,3 +158,8 @@ class CallTracker:
                 end(result, error)
 
         return after
+
+    def _let_go_if_stopped(self) -> None:
+        """The end of an open batch will not be seen, and its Works hold tensors."""
+        if not self._recorder.guard.enabled:
+            self._in_batch.clear()
