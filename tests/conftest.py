@@ -14,6 +14,18 @@ HAS_COMPILER = shutil.which("c++") is not None
 
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="run each scenario as a real job, and store its evidence")
+    parser.addoption("--build-only", action="store_true", help="build the compiled recorder, and run no test")
+
+
+def pytest_sessionstart(session):
+    """Jobs never get the user's own cache."""
+    os.environ.setdefault("RANKWATCH_CACHE", str(session.config.rootpath / ".pytest_cache" / "compiled"))
+    if session.config.option.build_only:
+        pytest.exit("no test was asked for", _build().returncode)
+
+
+def _build():
+    return subprocess.run([sys.executable, "-m", "rankwatch", "build"], check=False, timeout=900)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -54,13 +66,12 @@ def judged(request, tmp_path):
 def built():
     if not HAS_COMPILER:
         pytest.skip("needs a C++ compiler")
-    subprocess.run([sys.executable, "-m", "rankwatch", "build"], check=True, timeout=900)
+    _build().check_returncode()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def chosen_recorder(request):
-    """Jobs get the recorder that RANKWATCH_RECORDER names, or else the compiled one, and never the user's own cache."""
-    os.environ.setdefault("RANKWATCH_CACHE", str(request.config.rootpath / ".pytest_cache" / "compiled"))
+    """Jobs get the recorder that RANKWATCH_RECORDER names, or else the compiled one."""
     if os.environ.setdefault("RANKWATCH_RECORDER", "compiled" if HAS_COMPILER else "python") == "compiled":
         request.getfixturevalue("built")
 
