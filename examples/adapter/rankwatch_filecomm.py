@@ -1,4 +1,4 @@
-"""The adapter for filecomm. Every Python of a watched job may load it, so it does not import filecomm at the top."""
+"""The adapter for filecomm. Any Python of a watched job may load it, so it does not import filecomm at the top."""
 
 from rankwatch import Adapter, Call, Versions, hookimpl
 

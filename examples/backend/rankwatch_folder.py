@@ -1,4 +1,4 @@
-"""The plugin. Every Python of a watched job loads it, so numpy is imported only when the backend is."""
+"""The plugin. Any Python of a watched job may load it, so numpy is imported only when the backend is."""
 
 from rankwatch import hookimpl
 from rankwatch.backend import Backend, Offer, Support

@@ -24,9 +24,7 @@ while not os.path.exists("over"):
         open("over", "w").close()
     toy.collective("barrier")
 """
-EAGER = hasty.command(
-    build_period=0, before="from rankwatch.watch import recorder_build; recorder_build.LEAST_MEMORY = 0"
-)
+EAGER = hasty.command(build_period=0, before="import rankwatch.watch.recorder_build as m; m.LEAST_MEMORY = 0")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The hooks. Every Python of a watched job loads this file, so Paddle is imported only once the job has done so."""
+"""The hooks. Any Python of a watched job may load this file, so Paddle is imported only once the job has done so."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from rankwatch.snapshot import Bookmark, Ending, Head, RankState, SilentNode, Snapshot, ThreadStack, Timings
     from rankwatch.verdict import CallRow, Coverage, Detail, Explanation, Process, Site, Straggler, Verdict
 else:
-    # Every Python of a watched job imports this file, and recording needs none of these.
+    # Any Python of a watched job may import this file, and recording needs none of these.
     _HOMES = {
         **dict.fromkeys(("Group", "Recv", "Send"), "comm.group"),
         **dict.fromkeys(

@@ -1,4 +1,4 @@
-"""The offer. Every Python of a watched job loads this file, and importing mpi4py.MPI would start MPI in it."""
+"""The offer. Any Python of a watched job may load this file, and importing mpi4py.MPI would start MPI in it."""
 
 from __future__ import annotations
 

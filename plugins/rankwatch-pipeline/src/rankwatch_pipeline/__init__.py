@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rankwatch_pipeline.sources import load
     from rankwatch_pipeline.timing import Timeline, timeline
 else:
-    # Every Python of a watched job imports this file, and a rank needs none of these.
+    # Any Python of a watched job may import this file, and a rank needs none of these.
     _HOMES = {
         "BadInput": "errors",
         "InvalidSchedule": "errors",

@@ -123,9 +123,8 @@ class Watcher:
             self._guarded(lambda: self._publish(last=True))
         self._archive.run = replace(self._archive.run, spool="")
         shared = self._exchange_thread.finish()
-        is_foreign = shared is not None and not self._source.is_own_job(
-            self._exchange_thread.decision.rendezvous, shared
-        )
+        rendezvous = self._exchange_thread.decision.rendezvous
+        is_foreign = shared is not None and not self._source.is_own_job(rendezvous, shared)
         verdict = self._conclude(None if is_foreign else shared, is_beside_another_job=is_foreign)
         self._archive.drain()
         if self._spool and self._archive.has_lost_evidence and self._source.views:
@@ -198,9 +197,8 @@ class Watcher:
 
     def _publish(self, *, last: bool) -> None:
         decision = self._exchange_thread.decision if self._exchange_thread.has_peers else None
-        self._exchange_thread.send(
-            self._publisher.update(decision, self._notes(lacks_ranks=not self._source.views), last=last)
-        )
+        notes = self._notes(lacks_ranks=not self._source.views)
+        self._exchange_thread.send(self._publisher.update(decision, notes, last=last))
 
     def _update_status(self, standing: Sequence[Attempt[LocalView]], decision: Decision) -> None:
         hangs = [one.state.announced for one in standing if one.state.has_waiting_ranks]

@@ -1,4 +1,4 @@
-"""The hooks in a rank. Every Python of a watched job loads this file, and few go on to import a pipeline."""
+"""The hooks in a rank. Any Python of a watched job may load this file, and few go on to import a pipeline."""
 
 from __future__ import annotations
 
