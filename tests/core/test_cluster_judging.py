@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import itertools
 import json
 import threading
 import time
@@ -70,6 +71,21 @@ def test_world_is_known_by_a_part_that_the_next_leader_will_see():
     worlds.place([node("a", part(2, 0)), late])
     worlds.place([node("a", part(2, 0)), node("b", part(2, 1))])
     assert [world.first for world in worlds.all] == [("a", 2)]
+
+
+@pytest.mark.parametrize("has_communicated", [False, True])
+def test_two_jobs_of_one_program_are_told_apart_in_whichever_order_their_ranks_start_and_join(has_communicated):
+    """Until a rank has joined, nothing says which job it belongs to."""
+    names = ("a0", "a1", "b0", "b1")
+    for started, joined in itertools.product(itertools.permutations(names), repeat=2):
+        worlds, nodes = ClusterWorlds(), {}
+        for name in started:
+            nodes[name] = node(name, part(1, int(name[1]), rendezvous=""))
+            worlds.place(nodes.values())
+        for name in joined:
+            nodes[name] = node(name, part(2, int(name[1]), rendezvous=name[0], has_communicated=has_communicated))
+            worlds.place(nodes.values())
+        assert sorted(pairs(worlds)) == [["a02", "a12"], ["b02", "b12"]], (started, joined)
 
 
 @pytest.mark.parametrize("rendezvous", ["", "port"])

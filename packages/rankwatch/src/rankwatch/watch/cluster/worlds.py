@@ -81,7 +81,7 @@ class ClusterWorld:
     ordinal: int | None = None
     not_before: float = -math.inf
     """For its place among the worlds, where some of its processes were in an earlier one's start too."""
-    _ranks: set[int] = field(default_factory=set)
+    _by_rank: dict[int, NodePart] = field(default_factory=dict)
 
     @property
     def members(self) -> list[NodePart]:
@@ -91,7 +91,7 @@ class ClusterWorld:
     def admits(self, new: NodePart) -> bool:
         """Return whether a part can belong to this world."""
         part = new.part
-        is_taken = new.node.name in self.nodes or any(status.rank in self._ranks for status in part.ranks)
+        is_taken = new.node.name in self.nodes or self._holders(new) != self._displaced_by(new)
         if part.size != self.size or is_taken:
             return False
         if part.rendezvous and self.rendezvous:
@@ -103,8 +103,7 @@ class ClusterWorld:
         """Return the parts that held the ranks of `new` and ended before they met the others, who may still wait."""
         if (new.part.rendezvous, new.part.size) != (self.rendezvous, self.size) or not self.rendezvous:
             return []
-        ranks = {status.rank for status in new.part.ranks}
-        held = [one for one in self.nodes.values() if any(status.rank in ranks for status in one.part.ranks)]
+        held = list(self._holders(new))
         return held if all(one.over_at < math.inf and not one.part.has_communicated for one in held) else []
 
     def gave_way_to(self, node: Node, part: Part) -> bool:
@@ -114,22 +113,34 @@ class ClusterWorld:
         return part.is_whole and bool(part.rendezvous) and is_later
 
     def add(self, new: NodePart) -> None:
-        """Add a part."""
+        """Add a part, and drop those that it displaces. They are placed again with their next heartbeat."""
+        if displaced := self._displaced_by(new):
+            self.refresh([one for one in self.nodes.values() if one not in displaced])
         self.nodes[new.node.name] = new
         self.first = self.first if self.first[0] else new.key
         self.rendezvous = self.rendezvous or new.part.rendezvous
         self.ordinal = new.part.ordinal if self.ordinal is None and new.part.rendezvous else self.ordinal
         self.has_communicated |= new.part.has_communicated
         self.began_at, self.over_at = min(self.began_at, new.began_at), max(self.over_at, new.over_at)
-        self._ranks.update(status.rank for status in new.part.ranks)
+        self._by_rank.update((status.rank, new) for status in new.part.ranks)
 
     def refresh(self, kept: Iterable[NodePart]) -> None:
         """Keep only these parts, and work out the world's ranks and end anew."""
-        self.nodes, self._ranks, self.over_at = {}, set(), -math.inf
+        self.nodes, self._by_rank, self.over_at = {}, {}, -math.inf
         for view in kept:
             self.add(view)
         if all(one.key != self.first for one in self.nodes.values()):  # the next leader must be able to find it
             self.first = next((one.key for one in self.nodes.values()), ("", 0))
+
+    def _holders(self, new: NodePart) -> set[NodePart]:
+        return {self._by_rank[status.rank] for status in new.part.ranks if status.rank in self._by_rank}
+
+    def _displaced_by(self, new: NodePart) -> set[NodePart]:
+        """Live processes that have joined nothing, in the place of ranks that have: they are another job's."""
+        if not new.part.rendezvous or new.part.rendezvous != self.rendezvous:
+            return set()
+        unjoined = (one for one in self._holders(new) if not one.part.rendezvous)
+        return {one for one in unjoined if one.over_at == math.inf and not one.part.is_failing}
 
 
 class ClusterWorlds:
@@ -173,6 +184,7 @@ class ClusterWorlds:
         """False while it is too soon to say. Processes count their worlds alike, unless one has been replaced."""
         part = new.part
         fitting = [world for world in reversed(self.all) if world.admits(new)]
+        fitting.sort(key=lambda world: bool(part.rendezvous) and not world.rendezvous)
         alike = (world for world in fitting if not part.rendezvous or world.ordinal in (None, part.ordinal))
         met = (world for world in fitting if any(map(new.has_met, world.nodes.values())))
         if world := next(alike, None) or next(met, None):
