@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ def waits_between_streams(rank):
             dist.all_reduce(tensor, group=other)
     graph.replay()
     synchronize()
-    time.sleep(0.5)
+    time.sleep(1.5)  # nccl2's watchdog reports the end of a batch once a second
 
 
 def no_python_runs(rank):
@@ -128,9 +129,17 @@ def child_is_forked(rank):
         assert len(list(torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork"))) == 4
 
 
+def event_is_not_referred_to(rank):
+    """On torch 2.11 a weak reference outlives its event, and points to freed memory."""
+    event = torch.cuda.current_stream().record_event()
+    event.wait()
+    assert not weakref.getweakrefcount(event)
+
+
 def harmless(rank):
     for part in (
         tensors_are_freed,
+        event_is_not_referred_to,
         capture_while_calls_are_polled,
         call_from_a_thread_that_has_set_no_device,
         child_is_forked,

@@ -119,7 +119,7 @@ class Kernels:
 
 
 def _on_event(tell: Callable[[object, int], None], event: Any, stream: Any = None) -> After:
-    return lambda _result, error: tell(event, streams.number(stream)) if error is None else None
+    return lambda _result, error: tell(event.cuda_event, streams.number(stream)) if error is None else None
 
 
 def _work_in(result: Any) -> Any:

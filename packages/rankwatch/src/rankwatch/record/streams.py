@@ -15,7 +15,11 @@ _event_numbers = itertools.count(1)
 
 
 class Streams:
-    """Tells the recorder of the job's own events, of captures of graphs, and of aborted groups."""
+    """Tells the recorder of the job's own events, of captures of graphs, and of aborted groups.
+
+    An event is given as CUDA's handle, which is 0 until it is first recorded, or as an object that is safe to refer to
+    weakly. torch 2.11's events are not: they leave such a reference pointing to freed memory.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -25,18 +29,22 @@ class Streams:
         self._tidy_at = _FEWEST_EVENTS
 
     def _number(self, event: object) -> int:
+        if isinstance(event, int):
+            return event
         reference, number = self._numbers.get(id(event), (None, 0))
         return number if reference and reference() is event else 0
+
+    def _new_number(self, event: object) -> int:
+        if len(self._numbers) > self._tidy_at:
+            self._numbers = {key: known for key, known in self._numbers.copy().items() if known[0]() is not None}
+            self._tidy_at = _FEWEST_EVENTS + 2 * len(self._numbers)
+        self._numbers[id(event)] = (weakref.ref(event), number := next(_event_numbers))
+        return number
 
     def record_event(self, event: object, stream: int) -> None:
         """The job has recorded an event of its own on the stream."""
         if writer := self._recorder.journal.writer:
-            if len(self._numbers) > self._tidy_at:
-                self._numbers = {key: known for key, known in self._numbers.copy().items() if known[0]() is not None}
-                self._tidy_at = _FEWEST_EVENTS + 2 * len(self._numbers)
-            number = self._number(event) or next(_event_numbers)
-            self._numbers[id(event)] = (weakref.ref(event), number)
-            writer.record_event(number, stream)
+            writer.record_event(self._number(event) or self._new_number(event), stream)
 
     def wait_event(self, event: object, stream: int) -> None:
         """The stream's later work runs after the calls that the event's stream waited for when it was recorded."""
