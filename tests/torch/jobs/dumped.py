@@ -18,6 +18,8 @@ def dump(name):
 
 dist.init_process_group("gloo")
 rank, afterwards = dist.get_rank(), dist.new_group()
+dist.barrier()
+_dump_fr_trace()  # the first with a stack takes seconds, which would count as the job's own pace
 for _ in range(5):
     dist.all_reduce(torch.ones(8))
     dist.gather(torch.ones(2), list(torch.ones(3, 2)) if rank == 1 else None, dst=1)
@@ -27,7 +29,7 @@ for _ in range(5):
 dump("healthy")
 if rank != 1:
     options = dist.AllreduceOptions()
-    options.timeout = timedelta(seconds=1)
+    options.timeout = timedelta(seconds=2.5)  # long enough for a hang, as 2.16's dumps show only the group's timeout
     with contextlib.suppress(RuntimeError):
         dist.group.WORLD.allreduce([torch.ones(8)], options).wait()  # !
     time.sleep(0.1)  # gloo retires a call a moment after it has returned

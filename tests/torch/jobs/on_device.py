@@ -360,6 +360,7 @@ def cut_link(rank):
 
 if __name__ == "__main__":
     set_up()
-    DEVICE, LEGACY = torch.ones(1).device, dist.ProcessGroupNCCL
+    DEVICE = torch.ones(1).device
+    LEGACY = dist.ProcessGroupNCCL if dist.ProcessGroupNCCL.__name__ == "ProcessGroupNCCL" else ()  # 2.16 has an alias
     backend = "cpu:gloo,cuda:nccl" if sys.argv[1] == "another_device" else "nccl"
     play(globals(), backend, **({"device_id": DEVICE} if sys.argv[1].startswith("eager") else {}))
