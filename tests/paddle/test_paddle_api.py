@@ -33,6 +33,11 @@ def test_call_fails_at_once_if_its_peers_have_aborted_theirs(tmp_path):
     assert (run.status, run.out.count("done")) == (0, 3)
 
 
+def test_signals_that_the_job_handles_do_not_disturb_connecting(tmp_path):
+    run = unwatched(tmp_path, forked(3, JOBS / "api.py", "connects_amid_handled_signals"))
+    assert (run.status, run.out.count("done")) == (0, 3)
+
+
 @pytest.mark.slow
 def test_call_may_wait_longer_than_gloo_does(tmp_path):
     assert_healthy(watch(tmp_path, forked(2, JOBS / "api.py", "outwaits_gloos_timeout"), *KILL))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 
@@ -65,6 +66,20 @@ def comes_after_its_peers_gave_up():
             raise AssertionError("it had no one to reduce with")
         assert time.monotonic() - began < 10
     world.barrier()
+
+
+def connects_amid_handled_signals():
+    handled = []
+    signal.signal(signal.SIGALRM, lambda *_: handled.append(1))
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    world = rankwatch.init("paddle", timeout=10)
+    for number in range(10):
+        world.subgroup([0, 1, 2], str(number)).all_reduce(x := paddle.ones([1]))
+        assert x.item() == 3
+    world.barrier()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert handled
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 def outwaits_gloos_timeout():

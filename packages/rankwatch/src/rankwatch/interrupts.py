@@ -5,13 +5,18 @@ A handler runs between any two lines, rankwatch's included. What it raises is th
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import inspect
 import signal
 import traceback
+from collections.abc import Callable
 from itertools import pairwise
 from types import CodeType, FrameType
+from typing import TypeVar
 
 from rankwatch.stack import is_ours
+
+T = TypeVar("T")
 
 
 def is_the_jobs(error: BaseException) -> bool:
@@ -41,6 +46,17 @@ def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
     given = [*(values.get(name) for name in names), *(extra if isinstance(extra, tuple) else ())]
     has_deleted_them = sum(name not in values for name in names) >= 2 or bool(rest and rest not in values)
     return has_deleted_them or any(value is interrupted for value in given)
+
+
+def uninterrupted(call: Callable[..., T], *args: object) -> T:
+    """Make a short native call that would fail on a signal. The job's handlers run once it has returned."""
+    handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+        return call(*args)
+    finally:
+        _signal.pthread_sigmask(signal.SIG_SETMASK, before)  # a handler could raise in `signal`'s wrapper of it
 
 
 class ignoring:

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from rankwatch import GroupClosed, Unsupported
-from rankwatch.backend import Backend, Declaration, Request, Work
+from rankwatch.backend import Backend, Declaration, Request, Work, uninterrupted
 from rankwatch.backend.blocking import BlockingConnection, ControlChannel, ControlServer, Pool, Pooled
 from rankwatch_paddle import private, streams
 from rankwatch_paddle.backend import stores
@@ -78,7 +78,7 @@ class PaddleConnection(BlockingConnection):
     def _default_group(self) -> Any:
         if private.default_group() is None:
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", self._transport)  # or a CPU build makes no group
-            paddle.distributed.init_parallel_env()
+            uninterrupted(paddle.distributed.init_parallel_env)
         return private.default_group()
 
     def _own_group(self) -> NativeGroup:

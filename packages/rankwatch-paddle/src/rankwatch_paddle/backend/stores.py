@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import socket
 import struct
 import time
+from functools import partial
 from typing import Any
 
 from rankwatch import CommError
-from rankwatch.backend import raised_by_signal_handler
+from rankwatch.backend import Store, raised_by_signal_handler, uninterrupted
 from rankwatch.backend.blocking import ControlChannel
 from rankwatch_paddle import launch, private
 
@@ -19,32 +21,46 @@ _RETRY = 0.05
 _LONGEST_WAIT = 60.0
 
 
-class JobStore:
+class JobStore(Store):
     """A client of the job's store. Its `get` blocks on a missing key, so a counter beside each says that it is set."""
 
     def __init__(self, timeout: float) -> None:
         address, _, port = launch.master().partition(":")
-        self._store = _join(address, int(port), timeout)
+        self._connect = partial(_join, address, int(port), timeout)
+        self._client = self._connect()
 
     def set(self, key: str, value: bytes) -> None:
-        """Store a value."""
-        self._store.set(f"rankwatch/{key}", value)
-        self._store.add(f"rankwatch/{key}?", 1)
+        self._request("set", key, value)
+        self._request("add", f"{key}?", 1)
 
     def check(self, keys: list[str]) -> bool:
-        """Whether all of these keys are set."""
-        return all(self._store.add(f"rankwatch/{key}?", 0) for key in keys)
+        return all(self._request("add", f"{key}?", 0) for key in keys)
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
-        """The values of keys that are set."""
-        return [self._store.get(f"rankwatch/{key}") for key in keys]
+        return [self._request("get", key) for key in keys]
+
+    def _request(self, method: str, key: str, *args: object) -> Any:
+        """A client whose read a signal cuts short would take that answer for the next, so a new one asks again."""
+        while True:
+            client, self._client = self._client or self._connect(), None
+            try:
+                answer = getattr(client, method)(f"rankwatch/{key}", *args)
+            except ValueError as error:
+                if raised_by_signal_handler(error):
+                    raise
+                if os.strerror(errno.EINTR) in str(error):
+                    continue
+                self._client = client  # it fails at once, where a new one would wait for the host
+                raise
+            self._client = client
+            return answer
 
 
 def host_job_store() -> None:
     """Host the job's store as `init_parallel_env` would, which then finds it; but without waiting for every rank."""
     size, os.environ[_SIZE] = os.environ[_SIZE], "1"
     try:
-        private.core.create_or_get_global_tcp_store()
+        uninterrupted(private.core.create_or_get_global_tcp_store)
     finally:
         os.environ[_SIZE] = size
 
@@ -83,7 +99,7 @@ def _join(address: str, port: int, timeout: float) -> Any:
 
 
 def _open(address: str, port: int, *, hosts: bool) -> Any:
-    store = private.core.TCPStore(address, port, hosts, 0)
+    store = uninterrupted(private.core.TCPStore, address, port, hosts, 0)
     _switch_off_nagle(port)
     return store
 

@@ -4,7 +4,7 @@ from rankwatch.backend.failures import as_comm_error, not_a_tensor, type_name
 from rankwatch.backend.interface import Backend, Connection, Declaration, Device, Offer, Place, Request, Support, Work
 from rankwatch.backend.store import Store, StoreBackend
 from rankwatch.backend.work import BlockingWork
-from rankwatch.interrupts import ignoring, raised_by_signal_handler
+from rankwatch.interrupts import ignoring, raised_by_signal_handler, uninterrupted
 from rankwatch.ops import (
     COLLECTIVES,
     COMPLEX,
@@ -55,5 +55,6 @@ __all__ = [
     "not_a_tensor",
     "raised_by_signal_handler",
     "type_name",
+    "uninterrupted",
     "width",
 ]

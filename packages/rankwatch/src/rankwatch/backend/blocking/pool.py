@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rankwatch.backend.blocking.control import ControlChannel
+from rankwatch.interrupts import uninterrupted
 
 _FIRST_ID = 1 << 30
 """Far above the ids that a framework counts out to its own groups."""
@@ -46,7 +47,7 @@ class Pool:
             idle.appendleft(spare)
         make = self._prepare(channel)
         id = channel.exchange(_FIRST_ID + secrets.randbelow(_FIRST_ID), _LONGEST_WAIT)[0]
-        return Pooled(make(id), id, channel.members)
+        return Pooled(uninterrupted(make, id), id, channel.members)
 
     def give_back(self, pooled: Pooled) -> None:
         """Offer a group for reuse. Every call on it must have ended well."""
