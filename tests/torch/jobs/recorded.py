@@ -102,11 +102,21 @@ def nothing_is_sent(rank):
 
 
 def forked_child(rank):
+    """The child calls after its parent, so that a record of it would take the place of the parent's.
+
+    gloo refuses its call. Any other takes the lock of gloo's queue, which a thread may have held at the fork.
+    """
+    read_end, write_end = os.pipe()
     if (child := os.fork()) == 0:
-        dist.barrier(async_op=True)  # gloo's threads are the parent's, so nothing is sent
-        os._exit(5)
-    assert os.waitpid(child, 0)[1] == 5 << 8
+        os.read(read_end, 1)
+        try:
+            dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
+        except RuntimeError as error:
+            os._exit(5 if "invalid tensor size" in str(error) else 1)
+        os._exit(1)
     dist.barrier()
+    os.write(write_end, b".")
+    assert os.waitpid(child, 0)[1] == 5 << 8
 
 
 def tensors_are_freed(rank):
