@@ -1,5 +1,6 @@
 """The Hugging Face Trainer on a small GPT-2. Each rank writes its losses and a digest of its weights."""
 
+import gc
 import hashlib
 import os
 from pathlib import Path
@@ -27,3 +28,8 @@ losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entr
 losses.append(trainer.evaluate(rows[:6])["eval_loss"])
 weights = hashlib.sha256(b"".join(weight.detach().numpy().tobytes() for weight in model.parameters()))
 Path(f"result-{os.environ['RANK']}").write_text("\n".join([*map(float.hex, losses), weights.hexdigest()]))
+
+# A thread of gloo's that frees a tensor while Python exits aborts the process. The threads end when the group is freed.
+del trainer
+gc.collect()
+torch.distributed.destroy_process_group()
