@@ -72,6 +72,18 @@ def test_many_builders_compile_once_and_a_damaged_build_is_never_loaded(tmp_path
     assert "is damaged" in recorder()[1] and served(tmp_path) == "python"
 
 
+def test_another_process_such_as_a_debugger_finds_the_loaded_library_by_its_name(tmp_path, built):
+    body = f"""{toys.HEALTHY}
+import subprocess
+from rankwatch.record.compiled import CORE, cache
+seen = subprocess.run(["cat", cache.load(CORE).__file__], capture_output=True, timeout=20).stdout
+print(seen == cache.read(CORE))
+"""
+    run = watch(tmp_path, toys.job(tmp_path, body, 1), env=toys.env(RANKWATCH_RECORDER="compiled"))
+    assert_healthy(run)
+    assert run.out.split()[-1] == "True"
+
+
 def test_watcher_builds_it_and_the_running_job_switches_to_it(tmp_path, cache):
     run = watch(tmp_path, toys.job(tmp_path, SWITCHES, 2), env=toys.env(tmp_path), watcher=EAGER)
     assert_healthy(run)

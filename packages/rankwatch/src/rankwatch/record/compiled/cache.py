@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import posix
 import sys
 import zlib
 from collections.abc import Callable
@@ -95,7 +96,8 @@ def load_library(recipe: Recipe, library: bytes) -> ModuleType:
     try:
         descriptor = os.memfd_create(recipe.module)  # never closed: the linker knows a library by this number
         files.write_all(descriptor, library)
-        loader = ExtensionFileLoader(recipe.module, f"/proc/self/fd/{descriptor}")
+        # A debugger opens the library by this name. "self" would be its own descriptor, on which it can block for ever.
+        loader = ExtensionFileLoader(recipe.module, f"/proc/{posix.readlink('/proc/self')}/fd/{descriptor}")
         module = module_from_spec(ModuleSpec(recipe.module, loader, origin=loader.path))
         loader.exec_module(module)
     except (AttributeError, ImportError, OSError) as error:
