@@ -32,6 +32,14 @@ def wait_for_a_tick():
         assert ticks.acquire(timeout=60)
 
 
+def uneven_gather_is_refused():
+    try:
+        dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
+    except RuntimeError as error:
+        return "invalid tensor size" in str(error)
+    return False
+
+
 def every_op(rank):
     def pair(size):
         return [torch.ones(size), torch.ones(size)]
@@ -109,11 +117,7 @@ def forked_child(rank):
     read_end, write_end = os.pipe()
     if (child := os.fork()) == 0:
         os.read(read_end, 1)
-        try:
-            dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
-        except RuntimeError as error:
-            os._exit(5 if "invalid tensor size" in str(error) else 1)
-        os._exit(1)
+        os._exit(5 if uneven_gather_is_refused() else 1)
     dist.barrier()
     os.write(write_end, b".")
     assert os.waitpid(child, 0)[1] == 5 << 8
@@ -182,10 +186,7 @@ def held_work_keeps_its_references(rank):
 
 
 def refused(rank):
-    try:
-        dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
-    except RuntimeError as error:
-        assert "invalid tensor size" in str(error)
+    assert uneven_gather_is_refused()
     dist.barrier()
 
 
